@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.19)
+project(kvchat C CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+option(BUILD_SHARED_LIBS "" OFF)
+option(LLAMA_BUILD_COMMON "" ON)
+option(LLAMA_OPENSSL "" OFF)
+option(LLAMA_SUBPROCESS "" OFF)
+option(GGML_OPENMP "Contexts own a ggml thread pool instead" OFF)
+
+if(NOT MSVC)
+  # AssertionTrap throws through ggml's C frames.
+  add_compile_options($<$<COMPILE_LANGUAGE:C>:-fexceptions>)
+endif()
+
+add_subdirectory(vendor/llama.cpp EXCLUDE_FROM_ALL)
+
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+add_library(kvchat SHARED ${sources} ${CMAKE_JS_SRC})
+set_target_properties(kvchat PROPERTIES PREFIX "" SUFFIX ".node")
+target_include_directories(kvchat SYSTEM PRIVATE ${CMAKE_JS_INC})
+target_compile_definitions(kvchat PRIVATE NAPI_CPP_EXCEPTIONS NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
+target_link_libraries(kvchat PRIVATE llama llama-common ${CMAKE_JS_LIB})
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Node unloads an addon when the last worker that used it ends, while ggml's handlers stay installed.
+  target_link_options(kvchat PRIVATE "LINKER:-z,nodelete" "LINKER:--exclude-libs,ALL")
+endif()
+
+if(MSVC AND CMAKE_JS_NODELIB_DEF AND CMAKE_JS_NODELIB_TARGET)
+  execute_process(COMMAND ${CMAKE_AR} /def:${CMAKE_JS_NODELIB_DEF} /out:${CMAKE_JS_NODELIB_TARGET}
+                          ${CMAKE_STATIC_LINKER_FLAGS})
+endif()
