@@ -1,0 +1,139 @@
+/** The contract with native/. Every function throws, or rejects with, the class given to `initialize`. */
+
+declare const brand: unique symbol;
+type Handle<Name> = { readonly [brand]: Name };
+export type ModelHandle = Handle<"model">;
+export type TemplateHandle = Handle<"template">;
+export type SamplerHandle = Handle<"sampler">;
+export type ContextHandle = Handle<"context">;
+
+export type MemoryKind = "dense" | "sliding" | "hybrid" | "recurrent";
+export type KvType = "f16" | "q8_0";
+
+export interface ModelInfo {
+  /** The GGUF's scalar metadata, as text. */
+  metadata: Record<string, string>;
+  description: string;
+  parameters: number;
+  bytes: number;
+  trainedContextSize: number;
+  embeddingSize: number;
+  memory: MemoryKind;
+  slidingWindow: number;
+  generatesText: boolean;
+}
+
+export interface VocabularyInfo {
+  size: number;
+  /** Token ids, or -1. */
+  bos: number;
+  eos: number;
+  separator: number;
+  addsBos: boolean;
+  addsEos: boolean;
+  wordPiece: boolean;
+}
+
+export interface ContextInfo {
+  size: number;
+  batchSize: number;
+  sequences: number;
+  threads: number;
+  canShift: boolean;
+}
+
+export interface ModelParameters {
+  path: string;
+  gpuLayers: number;
+  vocabularyOnly: boolean;
+  adapters: { path: string; scale: number }[];
+}
+
+export interface ContextParameters extends Omit<ContextInfo, "canShift"> {
+  maxOutputs: number;
+  kvType: KvType;
+  embeddings: boolean;
+}
+
+export interface SamplerParameters {
+  temperature: number;
+  topK: number;
+  topP: number;
+  minP: number;
+  seed: number;
+  penaltyWindow: number;
+  repeatPenalty: number;
+  frequencyPenalty: number;
+  presencePenalty: number;
+  dryMultiplier: number;
+  dryBase: number;
+  dryAllowedLength: number;
+  dryBreakers: string[];
+  xtcProbability: number;
+  xtcThreshold: number;
+  logitBias: [token: number, bias: number][];
+}
+
+export interface NativeRun {
+  sequence: number;
+  tokens: Int32Array;
+  outputs: number;
+  sampler: SamplerHandle | undefined;
+}
+
+/** The bits that `tokenizerClassify` sets. */
+export enum TokenFlag {
+  control = 1,
+  userDefined = 2,
+  endsGeneration = 4,
+}
+
+export interface Addon {
+  initialize(errorClass: new (code: never, message: string) => Error): void;
+  close(): void;
+  physicalCores(): number;
+  formatTime(format: string, milliseconds: number): string;
+
+  modelCreate(logging: boolean): ModelHandle;
+  modelLoad(model: ModelHandle, parameters: ModelParameters): Promise<unknown>;
+  modelProgress(model: ModelHandle): number;
+  modelCancel(model: ModelHandle): void;
+  modelTakeLog(model: ModelHandle): string;
+  modelDescribe(model: ModelHandle): ModelInfo;
+  modelRelease(model: ModelHandle): void;
+
+  tokenizerDescribe(model: ModelHandle): VocabularyInfo;
+  tokenizerClassify(model: ModelHandle, out: Uint8Array): void;
+  /** These three return the length written, or the length needed, negated. */
+  tokenizerEncode(model: ModelHandle, text: string, parseSpecial: boolean, out: Int32Array): number;
+  tokenizerEncodeAsync(model: ModelHandle, text: string, parseSpecial: boolean, out: Int32Array): Promise<number>;
+  tokenizerPieces(model: ModelHandle, tokens: Int32Array, showControl: boolean, out: Uint8Array): number;
+
+  templateBuiltInNames(): string[];
+  templateCreate(model: ModelHandle, source: string, isJinja: boolean): Promise<TemplateHandle>;
+  /** JSON in, JSON out. */
+  templateRender(template: TemplateHandle, input: string): Promise<string>;
+
+  samplerCreate(model: ModelHandle, parameters: SamplerParameters): SamplerHandle;
+  samplerAccept(model: ModelHandle, sampler: SamplerHandle, tokens: Int32Array): void;
+  samplerRelease(sampler: SamplerHandle): void;
+
+  contextCreate(model: ModelHandle, parameters: ContextParameters): Promise<ContextHandle>;
+  contextDescribe(context: ContextHandle): ContextInfo;
+  contextUsedBytes(context: ContextHandle): number;
+  contextInterrupt(context: ContextHandle): void;
+  contextDispose(context: ContextHandle): Promise<unknown>;
+
+  decode(context: ContextHandle, runs: NativeRun[], sampled: Int32Array): Promise<0 | 1 | 2>;
+  logits(context: ContextHandle, row: number, out: Float32Array): void;
+  embed(context: ContextHandle, tokens: Int32Array, out: Float32Array): Promise<unknown>;
+
+  sequenceFirst(context: ContextHandle, sequence: number): number;
+  sequenceLast(context: ContextHandle, sequence: number): number;
+  sequenceRemove(context: ContextHandle, sequence: number, from: number, to?: number): boolean;
+  sequenceCopy(context: ContextHandle, source: number, destination: number, from: number, to?: number): void;
+  sequenceShift(context: ContextHandle, sequence: number, delta: number, from: number, to?: number): void;
+  sequenceStateSize(context: ContextHandle, sequence: number, partial: boolean): number;
+  sequenceSave(context: ContextHandle, sequence: number, partial: boolean, out: Uint8Array): Promise<unknown>;
+  sequenceRestore(context: ContextHandle, sequence: number, partial: boolean, state: Uint8Array): Promise<unknown>;
+}

@@ -1,0 +1,119 @@
+#include "context.h"
+
+namespace kvchat {
+namespace {
+
+// Looked up at run time, so that the CPU backend may also be a separate library.
+template <typename Function>
+Function* cpuFunction(const char* name) {
+  const auto cpu = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+  return reinterpret_cast<Function*>(ggml_backend_reg_get_proc_address(cpu, name));
+}
+
+llama_context_params readParams(Napi::Object options) {
+  llama_context_params params = llama_context_default_params();
+  params.n_ctx = integer(options["size"], "size", 1, 1 << 24);
+  params.n_seq_max = integer(options["sequences"], "sequences", 1, Context::kMaxSequences);
+  params.n_batch = params.n_ubatch = integer(options["batchSize"], "batchSize", params.n_seq_max, 1 << 16);
+  params.n_outputs_max = integer(options["maxOutputs"], "maxOutputs", params.n_seq_max, params.n_batch);
+  params.n_threads = params.n_threads_batch = integer(options["threads"], "threads", 1, GGML_MAX_N_THREADS);
+  params.type_k = params.type_v = text(options["kvType"]) == "q8_0" ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+  params.embeddings = flag(options["embeddings"]);
+  params.kv_unified = true;
+  params.swa_full = false;
+  params.no_perf = true;
+  require(params.n_ctx >= params.n_batch, "Expected a batchSize no larger than the context's size");
+  return params;
+}
+
+void open(Context& context, llama_context_params params) {
+  Model& model = *context.model;
+  if (params.embeddings && model.metadata("pooling_type").empty())
+    params.pooling_type = LLAMA_POOLING_TYPE_MEAN;
+  params.abort_callback_data = &context;
+  params.abort_callback = [](void* data) {
+    const auto& running = *static_cast<Context*>(data);
+    // An interrupted shift would rotate some layers twice.
+    return (running.interrupted && running.shifting.none()) || running.lane.closing();
+  };
+  context.llama = llama_init_from_model(model.llama.get(), params);
+  if (!context.llama) throw Failure("NATIVE_FAILURE", "Cannot create the context: " + Log::errors());
+  llama_set_adapters_lora(context.llama, model.adapters.data(), model.adapters.size(),
+                          model.adapterScales.data());
+  context.batch = llama_batch_ext_init(context.llama);
+  context.maxOutputs = params.n_outputs_max;
+  context.embeds = params.embeddings;
+  // A recurrent state forgets nothing, and a shift degrades everyone's quantised or YaRN-scaled keys.
+  context.canShift = context.memory() && llama_memory_can_shift(context.memory()) &&
+                     !llama_model_is_recurrent(model.llama.get()) &&
+                     !llama_model_is_hybrid(model.llama.get()) && params.type_k == GGML_TYPE_F16 &&
+                     model.metadata("rope.scaling.type") != "yarn";
+
+  ggml_threadpool_params pool = ggml_threadpool_params_default(params.n_threads);
+  pool.poll = 1;  // Spin for a few milliseconds: across the gap between steps, not between turns.
+  context.threads = cpuFunction<ggml_threadpool_t(ggml_threadpool_params*)>("ggml_threadpool_new")(&pool);
+  llama_attach_threadpool(context.llama, context.threads, context.threads);
+}
+
+Napi::Value create(const Call& call) {
+  const auto model = unwrap<Model>(call[0]);
+  require(model->hasWeights, "A model loaded with vocabularyOnly cannot evaluate tokens");
+  const auto params = readParams(call[1].As<Napi::Object>());
+  const auto context = std::make_shared<Context>(call.Env(), model);
+  const auto work = [context, params] {
+    // llama.cpp may write to the model while it makes a context.
+    static std::mutex creating;
+    std::lock_guard lock(creating);
+    open(*context, params);
+    return 0;
+  };
+  return context->lane.run(call.Env(), {work, [context](Napi::Env env) { return wrap(env, context); }});
+}
+
+Napi::Value describe(const Call& call) {
+  const auto context = unwrap<Context>(call[0]);
+  auto info = Napi::Object::New(call.Env());
+  info["size"] = llama_n_ctx(context->llama);
+  info["batchSize"] = llama_n_batch(context->llama);
+  info["sequences"] = llama_n_seq_max(context->llama);
+  info["threads"] = llama_n_threads(context->llama);
+  info["canShift"] = context->canShift;
+  return info;
+}
+
+Napi::Value usedBytes(const Call& call) {
+  return Napi::Number::New(call.Env(), llama_state_get_size(unwrapIdle<Context>(call[0])->llama));
+}
+
+Napi::Value interrupt(const Call& call) {
+  unwrap<Context>(call[0])->interrupted = true;
+  return {};
+}
+
+// The lane runs jobs in order, so this waits for the one in flight.
+Napi::Value dispose(const Call& call) {
+  const auto context = std::move(unwrap<Context>(call[0]));
+  context->interrupted = true;
+  return context->lane.run(call.Env(), {[context] {
+                             context->free();
+                             return 0;
+                           }});
+}
+
+}  // namespace
+
+void Context::free() {
+  if (batch) llama_batch_ext_free(std::exchange(batch, nullptr));
+  if (llama) llama_free(std::exchange(llama, nullptr));
+  if (threads) cpuFunction<void(ggml_threadpool_t)>("ggml_threadpool_free")(std::exchange(threads, nullptr));
+}
+
+void defineContext(Napi::Object exports) {
+  define(exports, "contextCreate", create);
+  define(exports, "contextDescribe", describe);
+  define(exports, "contextUsedBytes", usedBytes);
+  define(exports, "contextInterrupt", interrupt);
+  define(exports, "contextDispose", dispose);
+}
+
+}  // namespace kvchat

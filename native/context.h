@@ -1,0 +1,39 @@
+#pragma once
+
+#include <bitset>
+#include <vector>
+
+#include "model.h"
+
+namespace kvchat {
+
+struct Context {
+  static constexpr const char* kName = "Context";
+  static constexpr int kMaxSequences = 256;
+
+  Context(Napi::Env env, std::shared_ptr<Model> model)
+      : model(std::move(model)), lane(env, this->model->log) {}
+  ~Context() { free(); }
+  void free();
+
+  llama_memory_t memory() const { return llama_get_memory(llama); }
+  llama_seq_id sequence(Napi::Value value) const {
+    return integer(value, "sequence", 0, llama_n_seq_max(llama) - 1);
+  }
+
+  const std::shared_ptr<Model> model;
+  llama_context* llama = nullptr;
+  llama_batch_ext* batch = nullptr;
+  ggml_threadpool_t threads = nullptr;
+  int32_t maxOutputs = 0;
+  bool embeds = false;
+  bool canShift = false;
+
+  bool busy = false;
+  std::atomic<bool> interrupted{false};
+  std::vector<int32_t> outputs;         // Batch indices of the last decode's rows of logits.
+  std::bitset<kMaxSequences> shifting;  // Sequences whose keys the next decode will rotate.
+  Lane lane;
+};
+
+}  // namespace kvchat

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <llama-cpp.h>
+
+#include <atomic>
+#include <vector>
+
+#include "arguments.h"
+#include "dispatcher.h"
+
+namespace kvchat {
+
+struct Model {
+  static constexpr const char* kName = "Model";
+
+  Model(Napi::Env env, bool logging) : log(std::make_shared<Log>(logging)), lane(env, log) {}
+
+  const llama_vocab* vocab() const { return llama_model_get_vocab(llama.get()); }
+  int32_t vocabularySize() const { return llama_vocab_n_tokens(vocab()); }
+  llama_token token(Napi::Value value) const { return integer(value, "token", 0, vocabularySize() - 1); }
+  Span<llama_token> tokens(Napi::Value value) const;
+  std::string metadata(const std::string& key) const;
+
+  llama_model_ptr llama;
+  std::vector<llama_adapter_lora*> adapters;  // Owned by `llama`.
+  std::vector<float> adapterScales;
+  bool hasWeights = false;
+  std::atomic<float> progress{0};
+  std::atomic<bool> cancelled{false};
+  std::shared_ptr<Log> log;
+  Lane lane;
+};
+
+}  // namespace kvchat

@@ -1,0 +1,46 @@
+export type ErrorCode =
+  | "ABORTED"
+  | "ADDON_MISSING"
+  | "BUSY"
+  | "CACHE_FULL"
+  | "CONTEXT_OVERFLOW"
+  | "DISPOSED"
+  | "DOWNLOAD_FAILED"
+  | "INVALID_ARGUMENT"
+  | "INVALID_MODEL"
+  | "INVALID_STATE"
+  | "NATIVE_FAILURE"
+  | "NOT_FOUND"
+  | "OUT_OF_MEMORY"
+  | "QUEUE_FULL"
+  | "TEMPLATE_ERROR"
+  | "UNSUPPORTED";
+
+/** Every error that kvchat raises. `code` is stable; the message names the cause and the way out. */
+export class KvchatError extends Error {
+  override readonly name = "KvchatError";
+
+  constructor(
+    readonly code: ErrorCode,
+    message: string,
+    options?: ErrorOptions,
+  ) {
+    super(message, options);
+  }
+}
+
+export function hasCode(error: unknown, code: string): boolean {
+  return (error as { code?: unknown } | null)?.code === code;
+}
+
+export function throwIfAborted(signal: AbortSignal | undefined, what: string): void {
+  if (signal?.aborted) throw new KvchatError("ABORTED", `${what} was aborted`, { cause: signal.reason });
+}
+
+export function contextOverflow(what: string, tokens: number, contextSize: number): KvchatError {
+  return new KvchatError(
+    "CONTEXT_OVERFLOW",
+    `${what} takes ${tokens} tokens, which leaves no room for a reply in a window of ${contextSize}. ` +
+      "Shorten it or raise contextSize.",
+  );
+}

@@ -1,0 +1,67 @@
+import { setImmediate } from "node:timers/promises";
+
+/** Idle work never holds the process open, so whoever waits for it must. */
+export async function keepAlive<T>(work: Promise<T>): Promise<T> {
+  const timer = setInterval(() => {}, 2 ** 30);
+  try {
+    return await work;
+  } finally {
+    clearInterval(timer);
+  }
+}
+
+/** Calls `listener` when `signal` is or becomes aborted. The result stops listening. */
+export function onAbort(signal: AbortSignal | undefined, listener: () => void): () => void {
+  if (signal?.aborted) listener();
+  else signal?.addEventListener("abort", listener, { once: true });
+  return () => signal?.removeEventListener("abort", listener);
+}
+
+export interface Deferred<T> {
+  promise: Promise<T>;
+  resolve(value: T): void;
+  reject(error: unknown): void;
+}
+
+/** Promise.withResolvers, which Node 20 lacks. */
+export function defer<T = void>(): Deferred<T> {
+  const deferred = {} as Deferred<T>;
+  deferred.promise = new Promise((resolve, reject) => Object.assign(deferred, { resolve, reject }));
+  return deferred;
+}
+
+/** Runs tasks one after another. A task starts at once, in the caller's tick, when none is pending. */
+export class Serial {
+  #tail: Promise<unknown> | undefined;
+
+  run<T>(task: () => Promise<T>): Promise<T> {
+    const previous = this.#tail;
+    const { promise: tail, resolve } = defer();
+    this.#tail = tail;
+    return (previous ? previous.then(task) : task()).finally(() => {
+      if (this.#tail === tail) this.#tail = undefined;
+      resolve();
+    });
+  }
+
+  get idle(): boolean {
+    return this.#tail === undefined;
+  }
+
+  async drained(): Promise<void> {
+    while (this.#tail) await this.#tail;
+  }
+}
+
+const SLICE_MS = 4;
+
+/** For long loops: await the result in each round, and the event loop gets a turn every few milliseconds. */
+export function breather(): () => Promise<void> | undefined {
+  let sliceStart = performance.now();
+  return () => {
+    if (performance.now() - sliceStart < SLICE_MS) return undefined;
+    return setImmediate().then(() => {
+      sliceStart = performance.now();
+    });
+  };
+}

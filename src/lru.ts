@@ -1,0 +1,40 @@
+/** A map with a byte budget that forgets its least recently used entries. */
+export class Lru<Key, Value> {
+  readonly #entries = new Map<Key, { value: Value; bytes: number }>();
+  #bytes = 0;
+
+  constructor(readonly budget: number) {}
+
+  get bytes(): number {
+    return this.#bytes;
+  }
+
+  get(key: Key): Value | undefined {
+    const entry = this.#entries.get(key);
+    if (entry === undefined) return undefined;
+    this.#entries.delete(key);
+    this.#entries.set(key, entry);
+    return entry.value;
+  }
+
+  /** May exceed the budget until `trim` is called. */
+  add(key: Key, value: Value, bytes: number): void {
+    this.delete(key);
+    this.#entries.set(key, { value, bytes });
+    this.#bytes += bytes;
+  }
+
+  delete(key: Key): void {
+    this.#bytes -= this.#entries.get(key)?.bytes ?? 0;
+    this.#entries.delete(key);
+  }
+
+  trim(onForget?: (value: Value) => void, budget: number = this.budget): void {
+    if (this.#bytes <= budget) return;
+    for (const [key, { value }] of this.#entries) {
+      this.delete(key);
+      onForget?.(value);
+      if (this.#bytes <= budget) return;
+    }
+  }
+}

@@ -1,0 +1,124 @@
+import type { ModelHandle, ModelInfo } from "../../binding/addon";
+import { addon } from "../../binding/load";
+import { throwIfAborted } from "../errors";
+import {
+  expectArray,
+  expectBoolean,
+  expectFunction,
+  expectInteger,
+  expectNumber,
+  expectOptions,
+  expectSignal,
+  expectString,
+} from "../expect";
+import { onAbort } from "../lifetime";
+import { explainLoadFailure, requireGguf, shardsOf } from "./model-file";
+
+export interface LoraAdapter {
+  path: string;
+  /** Default 1. */
+  scale?: number;
+}
+
+export interface ModelOptions {
+  /** Layers to put on a GPU. Default: all, when the build has a GPU backend. */
+  gpuLayers?: number;
+  /** LoRA adapters, applied in every context of this model. */
+  adapters?: readonly (string | LoraAdapter)[];
+  /** Loads the tokenizer and no weights. */
+  vocabularyOnly?: boolean;
+  /** Called with a fraction from 0 to 1. */
+  onProgress?: (fraction: number) => void;
+  /** Receives llama.cpp's log, which is otherwise dropped. */
+  logger?: (line: string) => void;
+  signal?: AbortSignal;
+}
+
+const POLL_MS = 50;
+
+/** The weights and vocabulary of a GGUF file. */
+export class Model implements AsyncDisposable {
+  /** @internal */
+  readonly handle: ModelHandle;
+  readonly info: Readonly<ModelInfo>;
+  /** The files that were loaded: each shard, then each adapter. */
+  readonly files: readonly Required<LoraAdapter>[];
+  readonly #stopLogging: () => void;
+  #disposed = false;
+
+  private constructor(native: ModelHandle, files: Required<LoraAdapter>[], stopLogging: () => void) {
+    this.handle = native;
+    this.info = Object.freeze(addon().modelDescribe(native));
+    this.files = files;
+    this.#stopLogging = stopLogging;
+  }
+
+  /** Loads off the event loop. For a split model, `path` may name any shard. */
+  static async load(path: string, options: ModelOptions = {}): Promise<Model> {
+    const known = ["gpuLayers", "adapters", "vocabularyOnly", "onProgress", "logger", "signal"] as const;
+    const { gpuLayers = -1, vocabularyOnly = false, logger } = expectOptions(options, "the model options", known);
+    const onProgress = expectFunction(options.onProgress ?? (() => {}), "onProgress");
+    const signal = expectSignal(options.signal);
+    const shards = shardsOf(expectString(path, "the model's path"));
+    const parameters = {
+      path: shards[0]!,
+      gpuLayers: expectInteger(gpuLayers, "gpuLayers", -1),
+      vocabularyOnly: expectBoolean(vocabularyOnly, "vocabularyOnly"),
+      adapters: expectArray(options.adapters ?? [], "adapters").map(readAdapter),
+    };
+    const files = [...shards.map((shard) => ({ path: shard, scale: 1 })), ...parameters.adapters];
+    for (const file of files) await requireGguf(file.path);
+
+    const native = addon().modelCreate(logger !== undefined && Boolean(expectFunction(logger, "logger")));
+    const stopLogging = logger ? poll(() => forwardLog(native, logger)) : () => {};
+    const stopListening = onAbort(signal, () => addon().modelCancel(native));
+    const stopProgress = poll(() => onProgress(addon().modelProgress(native)));
+    try {
+      await addon()
+        .modelLoad(native, parameters)
+        .catch((cause) => {
+          if (!signal?.aborted) throw explainLoadFailure(path, cause);
+        })
+        .finally(stopProgress);
+      throwIfAborted(signal, "Loading the model");
+      return new Model(native, files, stopLogging);
+    } catch (error) {
+      stopLogging();
+      addon().modelRelease(native);
+      throw error;
+    } finally {
+      stopListening();
+    }
+  }
+
+  /** The memory is freed once the model's contexts are disposed too. */
+  async dispose(): Promise<void> {
+    if (this.#disposed) return;
+    this.#disposed = true;
+    this.#stopLogging();
+    addon().modelRelease(this.handle);
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+}
+
+function readAdapter(adapter: string | LoraAdapter): Required<LoraAdapter> {
+  const { path, scale = 1 } =
+    typeof adapter === "string" ? { path: adapter } : expectOptions(adapter, "an adapter", ["path", "scale"]);
+  return { path: expectString(path, "an adapter's path"), scale: expectNumber(scale, "an adapter's scale", -100, 100) };
+}
+
+function forwardLog(native: ModelHandle, logger: (line: string) => void): void {
+  for (const line of addon().modelTakeLog(native).split("\n")) if (line) logger(line);
+}
+
+/** Calls `read` now and then, and one last time when the result is called. */
+function poll(read: () => void): () => void {
+  const timer = setInterval(read, POLL_MS).unref();
+  return () => {
+    clearInterval(timer);
+    read();
+  };
+}

@@ -1,0 +1,82 @@
+import type { SamplerParameters } from "../../binding/addon";
+import { expectArray, expectInteger, expectNumber, expectObject, expectOptions, expectString } from "../expect";
+
+export interface SamplingOptions {
+  /** 0 always picks the likeliest token. Default 0.8. */
+  temperature?: number;
+  /** 0 keeps every token. Default 40. */
+  topK?: number;
+  /** Default 0.95. */
+  topP?: number;
+  /** Default 0.05. */
+  minP?: number;
+  /** Default: random. */
+  seed?: number;
+  /** Default 1, which is off. */
+  repeatPenalty?: number;
+  frequencyPenalty?: number;
+  presencePenalty?: number;
+  /** How many recent tokens the penalties and DRY look at. Default 64. */
+  penaltyWindow?: number;
+  /** Penalises tokens that would extend a repeated run. */
+  dry?: { multiplier: number; base?: number; allowedLength?: number; breakers?: readonly string[] };
+  /** Sometimes excludes the top choices. */
+  xtc?: { probability: number; threshold?: number };
+  /** Added to the logit of each token id; -Infinity bans the token. */
+  logitBias?: Readonly<Record<number, number>>;
+}
+
+export const samplingOptionNames: readonly (keyof SamplingOptions)[] = [
+  "temperature",
+  "topK",
+  "topP",
+  "minP",
+  "seed",
+  "repeatPenalty",
+  "frequencyPenalty",
+  "presencePenalty",
+  "penaltyWindow",
+  "dry",
+  "xtc",
+  "logitBias",
+];
+
+/** Dividing by less would overflow, and the choice is the likeliest token anyway. */
+const GREEDY_BELOW = 1e-4;
+/** llama.cpp reads the next seed up as "random". */
+const MAX_SEED = 2 ** 32 - 2;
+
+export function readSamplingOptions(options: SamplingOptions): SamplerParameters {
+  const dry = expectOptions(options.dry ?? { multiplier: 0 }, "dry", [
+    "multiplier",
+    "base",
+    "allowedLength",
+    "breakers",
+  ]);
+  const xtc = expectOptions(options.xtc ?? { probability: 0 }, "xtc", ["probability", "threshold"]);
+  const temperature = expectNumber(options.temperature ?? 0.8, "temperature", 0, 100);
+  const biases = Object.entries(expectObject(options.logitBias ?? {}, "logitBias"));
+  return {
+    temperature: temperature < GREEDY_BELOW ? 0 : temperature,
+    topK: expectInteger(options.topK ?? 40, "topK", 0),
+    topP: expectNumber(options.topP ?? 0.95, "topP", 0, 1),
+    minP: expectNumber(options.minP ?? 0.05, "minP", 0, 1),
+    seed: expectInteger(options.seed ?? Math.floor(Math.random() * MAX_SEED), "seed", 0, MAX_SEED),
+    penaltyWindow: expectInteger(options.penaltyWindow ?? 64, "penaltyWindow", 0, 2 ** 20),
+    repeatPenalty: expectNumber(options.repeatPenalty ?? 1, "repeatPenalty", 0.01, 100),
+    frequencyPenalty: expectNumber(options.frequencyPenalty ?? 0, "frequencyPenalty", -100, 100),
+    presencePenalty: expectNumber(options.presencePenalty ?? 0, "presencePenalty", -100, 100),
+    dryMultiplier: expectNumber(dry.multiplier, "dry.multiplier", 0, 100),
+    dryBase: expectNumber(dry.base ?? 1.75, "dry.base", 1, 100),
+    dryAllowedLength: expectInteger(dry.allowedLength ?? 2, "dry.allowedLength", 1, 1000),
+    dryBreakers: expectArray(dry.breakers ?? ["\n", ":", '"', "*"], "dry.breakers", 16).map((breaker) =>
+      expectString(breaker, "a DRY breaker", 40),
+    ),
+    xtcProbability: expectNumber(xtc.probability, "xtc.probability", 0, 1),
+    xtcThreshold: expectNumber(xtc.threshold ?? 0.1, "xtc.threshold", 0, 1),
+    logitBias: biases.map(([token, bias]) => [
+      expectInteger(Number(token), "a token id in logitBias", 0),
+      expectNumber(bias, "a bias in logitBias", -Infinity, 1e6),
+    ]),
+  };
+}
