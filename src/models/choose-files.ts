@@ -1,0 +1,29 @@
+import { shardsOf } from "../native/model-file";
+
+/** The usual balance of size and quality first. */
+const PREFERRED_QUANTS = ["Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q6_K", "Q8_0"];
+const COMPANION = /(^|[/._-])(mmproj|imatrix|mtp|lora)([._-]|$)/i;
+
+export function modelGgufs(files: readonly string[]): string[] {
+  return files.filter((file) => /\.gguf$/i.test(file) && !COMPANION.test(file)).sort();
+}
+
+/** The GGUF, or all its shards, for `quant` or the default; undefined unless they are all in `files`. */
+export function chooseGguf(files: readonly string[], quant: string | undefined): string[] | undefined {
+  const whole = modelGgufs(files).filter((file) => shardsOf(file).every((shard) => files.includes(shard)));
+  const named = (label: string): string | undefined => {
+    const pattern = new RegExp(`(^|[/._-])${label.replaceAll(".", "\\.")}([/.-]|$)`, "i");
+    return whole.filter((file) => pattern.test(file)).sort((a, b) => a.length - b.length)[0];
+  };
+  const chosen = quant ? named(quant) : (PREFERRED_QUANTS.map(named).find(Boolean) ?? whole[0]);
+  return chosen === undefined ? undefined : shardsOf(chosen);
+}
+
+/** What a conversion reads; undefined when there are no safetensors. */
+export function chooseSafetensors(files: readonly string[]): string[] | undefined {
+  const weights = files.filter((file) => /^model(-\d+-of-\d+)?\.safetensors$/.test(file));
+  const settings = files.filter((file) =>
+    /^(config|tokenizer|tokenizer_config)\.json$|^chat_template\.jinja$/.test(file),
+  );
+  return weights.length > 0 ? [...settings, ...weights] : undefined;
+}

@@ -1,0 +1,56 @@
+import { open, readdir } from "node:fs/promises";
+import { join } from "node:path";
+import { KvchatError } from "../../errors";
+import { chooseSafetensors } from "../choose-files";
+import { fromBfloats, fromHalves } from "./numbers";
+
+export interface StoredTensor {
+  name: string;
+  /** Outermost dimension first. */
+  shape: number[];
+  /** The values, `length` at a time. */
+  read(length: number): AsyncIterable<Float32Array>;
+}
+
+interface HeaderEntry {
+  dtype: string;
+  shape: number[];
+  data_offsets: [number, number];
+}
+
+const FORMATS: Record<string, { bytes: number; decode(buffer: ArrayBuffer): Float32Array }> = {
+  F32: { bytes: 4, decode: (buffer) => new Float32Array(buffer) },
+  F16: { bytes: 2, decode: (buffer) => fromHalves(new Uint16Array(buffer)) },
+  BF16: { bytes: 2, decode: (buffer) => fromBfloats(new Uint16Array(buffer)) },
+};
+const MAX_HEADER_BYTES = 100e6;
+
+export async function listTensors(folder: string): Promise<StoredTensor[]> {
+  const files = (chooseSafetensors(await readdir(folder)) ?? []).filter((file) => file.endsWith(".safetensors"));
+  return (await Promise.all(files.sort().map((file) => listFile(join(folder, file))))).flat();
+}
+
+async function listFile(path: string): Promise<StoredTensor[]> {
+  const headerLength = Number(new DataView(await readRange(path, 0, 8)).getBigUint64(0, true));
+  if (headerLength > MAX_HEADER_BYTES) throw new KvchatError("INVALID_MODEL", `${path} is not a safetensors file`);
+  const { __metadata__, ...entries } = JSON.parse(Buffer.from(await readRange(path, 8, headerLength)).toString());
+  return Object.entries<HeaderEntry>(entries).map(([name, { dtype, shape, data_offsets: offsets }]) => {
+    const format = FORMATS[dtype];
+    if (!format) throw new KvchatError("UNSUPPORTED", `${name} is stored as ${dtype}; use a GGUF of this model`);
+    async function* read(length: number): AsyncIterable<Float32Array> {
+      const step = length * format!.bytes;
+      for (let at = offsets[0]; at < offsets[1]; at += step) {
+        yield format!.decode(await readRange(path, 8 + headerLength + at, Math.min(step, offsets[1] - at)));
+      }
+    }
+    return { name, shape, read };
+  });
+}
+
+async function readRange(path: string, position: number, length: number): Promise<ArrayBuffer> {
+  const bytes = new Uint8Array(length);
+  const file = await open(path);
+  const { bytesRead } = await file.read(bytes, 0, length, position).finally(() => file.close());
+  if (bytesRead < length) throw new KvchatError("INVALID_MODEL", `${path} is truncated`);
+  return bytes.buffer;
+}
