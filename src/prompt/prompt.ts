@@ -1,0 +1,33 @@
+/** Tokens, and who may reuse them. */
+export interface Scoped {
+  readonly tokens: Int32Array;
+  /** The leading tokens (system prompt and tools) that anyone with exactly the same ones may share. */
+  readonly headLength: number;
+  /** The rest is shared only within this scope. */
+  readonly scope: string;
+}
+
+export interface Prompt extends Scoped {
+  /** Ascending positions that a later prompt is likely to branch from. */
+  readonly boundaries: readonly number[];
+  /** Cached tokens may be moved into place, which is approximate; the scope is then private. */
+  readonly mayShift: boolean;
+}
+
+/** How many tokens agree from `a[aStart]` and `b[bStart]` on, up to `limit`. */
+export function commonLength(a: Int32Array, b: Int32Array, limit: number, aStart = 0, bStart = 0): number {
+  const end = Math.min(limit, a.length - aStart, b.length - bStart);
+  let length = 0;
+  while (length < end && a[aStart + length] === b[bStart + length]) length++;
+  return length;
+}
+
+/** How much of the first `length` tokens of `held` may serve `wanted`. */
+export function shareableLength(held: Scoped, length: number, wanted: Scoped): number {
+  if (held.scope === wanted.scope) return commonLength(held.tokens, wanted.tokens, length);
+  // All or nothing, or a guessed system prompt would be confirmed token by token.
+  const { headLength } = held;
+  const sameHead =
+    headLength === wanted.headLength && commonLength(held.tokens, wanted.tokens, headLength) === headLength;
+  return sameHead ? Math.min(length, headLength) : 0;
+}
