@@ -1,0 +1,28 @@
+import { expectArray, expectInteger, expectSignal, expectString, invalid } from "../expect";
+import { readSamplingOptions, samplingOptionNames } from "../native/sampling-options";
+import type { GenerationOptions } from "./engine";
+
+/** Four times the text of a million-token window. */
+export const MAX_MESSAGE_LENGTH: number = 2 ** 24;
+
+export const generationOptionNames: readonly (keyof GenerationOptions)[] = [
+  ...samplingOptionNames,
+  "maxTokens",
+  "stop",
+  "prefix",
+  "signal",
+];
+
+export function checkGenerationOptions(options: GenerationOptions): void {
+  readSamplingOptions(options);
+  expectInteger(options.maxTokens ?? 1, "maxTokens", 1);
+  expectString(options.prefix ?? "", "prefix", MAX_MESSAGE_LENGTH);
+  expectSignal(options.signal);
+  for (const stop of expectArray(stopStringsOf(options), "stop", 64)) {
+    if (expectString(stop, "a stop string", 1024) === "") throw invalid("some text", "a stop string", stop);
+  }
+}
+
+export function stopStringsOf({ stop = [] }: GenerationOptions): readonly string[] {
+  return typeof stop === "string" ? [stop] : stop;
+}
