@@ -1,0 +1,59 @@
+import type { StopReason } from "../engine/engine";
+import { expectArray, expectInteger, expectNumber, expectObject, expectOneOf, expectString } from "../expect";
+import { frozenJson } from "../json";
+import { readWindow } from "../window/policy";
+import type { Change, SavedWindow } from "./history";
+import { freezeMessage, type Message, readMessageInput } from "./message";
+
+export interface MessageJson extends Message {
+  parent: string | null;
+}
+
+/** A `Change` as it is stored. */
+export interface ChangeJson {
+  clear?: true;
+  messages?: MessageJson[];
+  windows?: { at: string; window: SavedWindow }[];
+  head?: string | null;
+}
+
+const STOP_REASONS: readonly StopReason[] = ["end", "stopString", "maxTokens", "contextFull", "aborted"];
+
+export function writeChange({ added, windows, ...rest }: Change): ChangeJson {
+  const messages = added?.map(({ message, parent }) => {
+    return { ...message, parent, ...(message.tokenIds && { tokenIds: message.tokenIds }) };
+  });
+  return { ...(messages && { messages }), ...(windows?.length && { windows: [...windows] }), ...rest };
+}
+
+/** Trusts nothing in `json`. */
+export function readChange({ clear, messages = [], windows = [], head }: ChangeJson): Change {
+  return {
+    ...(clear === true && { clear }),
+    added: expectArray(messages, "messages").map(readMessage),
+    windows: expectArray(windows, "windows").map((entry) => {
+      const { at, window } = expectObject(entry, "a window");
+      return {
+        at,
+        window: { ...readWindow(window), reported: expectInteger(window.reported, "a window's reported", 0) },
+      };
+    }),
+    head,
+  };
+}
+
+function readMessage(json: MessageJson, index: number): { message: Message; parent: string | null } {
+  const name = `message ${index + 1}`;
+  const input = readMessageInput(json, name);
+  const { id, parent, time, tokens, stopReason, timings, tokenIds = [] } = json;
+  const message = freezeMessage({
+    id: expectString(id, `the id of ${name}`),
+    time: expectNumber(time, `the time of ${name}`, 0, 8.64e15),
+    ...input,
+    tokens: expectInteger(tokens, `the tokens of ${name}`, 0),
+    ...(stopReason !== undefined && { stopReason: expectOneOf(stopReason, "stopReason", STOP_REASONS) }),
+    ...(timings !== undefined && { timings: frozenJson(expectObject(timings, "timings"), "timings") }),
+    tokenIds: expectArray(tokenIds, "tokenIds").map((token) => expectInteger(token, "a token id", 0)),
+  });
+  return { message, parent: parent === null ? null : expectString(parent, `the parent of ${name}`) };
+}
