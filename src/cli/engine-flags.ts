@@ -1,0 +1,62 @@
+import type { KvType } from "../../binding/addon";
+import { loadEngine } from "../engine/load-engine";
+import type { LocalEngine } from "../engine/local-engine";
+import { KvchatError } from "../errors";
+import { invalid } from "../expect";
+import { note, progressPrinter } from "./terminal";
+
+type TextFlag = { type: "string" };
+
+export const engineFlags: Record<
+  "model" | "context-size" | "parallel" | "threads" | "gpu-layers" | "kv-type" | "chat-template",
+  TextFlag
+> & { lora: TextFlag & { multiple: true }; verbose: { type: "boolean" } } = {
+  model: { type: "string" },
+  "context-size": { type: "string" },
+  parallel: { type: "string" },
+  threads: { type: "string" },
+  "gpu-layers": { type: "string" },
+  "kv-type": { type: "string" },
+  "chat-template": { type: "string" },
+  lora: { type: "string", multiple: true },
+  verbose: { type: "boolean" },
+};
+
+export const engineUsage = `  --model SOURCE        A GGUF file, or hf:owner/repo[:quant]
+  --context-size N      A conversation's window in tokens (4096)
+  --parallel N          Conversations live at once (4)
+  --threads N           Compute threads (the physical cores)
+  --gpu-layers N        Layers on the GPU (as many as fit)
+  --kv-type TYPE        f16 or q8_0 (f16)
+  --chat-template TEXT  A built-in template's name, or Jinja text
+  --lora FILE           A LoRA adapter; may be repeated
+  --verbose             Show llama.cpp's log`;
+
+type EngineValues = Partial<Record<Exclude<keyof typeof engineFlags, "lora" | "verbose">, string>> & {
+  lora?: string[];
+  verbose?: boolean;
+};
+
+export function numberFlag<Name extends string>(values: Partial<Record<Name, string>>, name: Name): number | undefined {
+  const text = values[name];
+  if (text === undefined) return undefined;
+  if (text.trim() === "" || Number.isNaN(Number(text))) throw invalid("a number", `--${name}`, text);
+  return Number(text);
+}
+
+export function loadEngineFromFlags(values: EngineValues): Promise<LocalEngine> {
+  if (values.model === undefined) {
+    throw new KvchatError("INVALID_ARGUMENT", "Name a model with --model: a GGUF file, or hf:owner/repo[:quant]");
+  }
+  return loadEngine(values.model, {
+    contextSize: numberFlag(values, "context-size"),
+    parallel: numberFlag(values, "parallel"),
+    threads: numberFlag(values, "threads"),
+    gpuLayers: numberFlag(values, "gpu-layers"),
+    kvType: values["kv-type"]?.toLowerCase() as KvType | undefined,
+    chatTemplate: values["chat-template"],
+    adapters: values.lora,
+    logger: values.verbose ? note : undefined,
+    onProgress: progressPrinter(),
+  });
+}
