@@ -9,6 +9,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 option(BUILD_SHARED_LIBS "" OFF)
 option(LLAMA_BUILD_COMMON "" ON)
+option(LLAMA_ALL_WARNINGS "" OFF)
 option(LLAMA_OPENSSL "" OFF)
 option(LLAMA_SUBPROCESS "" OFF)
 option(GGML_OPENMP "Contexts own a ggml thread pool instead" OFF)

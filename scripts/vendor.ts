@@ -13,7 +13,7 @@ const PROBE_TIMEOUT_MS = 8000;
 /** Puts the pinned llama.cpp, with our patches, in vendor/llama.cpp. */
 export function vendorLlamaCpp(): void {
   if (!existsSync(vendored)) fetchPinnedTree();
-  const patches = existsSync(patchFolder) ? readdirSync(patchFolder).map((name) => join(patchFolder, name)) : [];
+  const patches = readdirSync(patchFolder).map((name) => join(patchFolder, name));
   whenChanged(join(vendored, ".git/kvchat.stamp"), [join(root, "vendor/pin.json"), ...patches], () => {
     if (treeOf(vendored) !== pin.tree) fetchPinnedTree();
     capture("git", ["reset", "--hard"], vendored);

@@ -1,0 +1,143 @@
+#pragma once
+
+// The vector operations of the kernel. Arithmetic and exp come from ggml; this adds, per instruction
+// set, the few that ggml has no portable name for.
+
+#include "ggml-cpu-impl.h"
+#include "quants.h"
+#include "simd-mappings.h"
+#include "vec.h"
+
+#if defined(__AVX512F__) && defined(__AVX512DQ__)
+#define KVCHAT_AVX512
+#elif defined(__AVX2__) && !defined(__AVX512F__) && \
+    (defined(_MSC_VER) || (defined(__FMA__) && defined(__F16C__)))
+#define KVCHAT_AVX2
+#elif defined(__aarch64__) && defined(__ARM_NEON) && defined(__ARM_FEATURE_FMA) && !defined(__ARM_FEATURE_SVE)
+#define KVCHAT_NEON
+#endif
+
+#if defined(KVCHAT_AVX512) || defined(KVCHAT_AVX2) || defined(KVCHAT_NEON)
+#define KVCHAT_HAS_LANES
+
+#ifdef _MSC_VER
+#define KVCHAT_INLINE __forceinline
+#define KVCHAT_UNROLL
+#else
+#define KVCHAT_INLINE inline __attribute__((always_inline))
+#define KVCHAT_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+// Internal linkage: each CPU variant of ggml compiles its own copy with other instructions.
+namespace {
+
+using Vec = GGML_F32_VEC;
+constexpr int kLanes = GGML_F32_EPR;
+
+KVCHAT_INLINE Vec splat(float x) { return GGML_F32_VEC_SET1(x); }
+KVCHAT_INLINE Vec load(const float* p) { return GGML_F32_VEC_LOAD(p); }
+KVCHAT_INLINE void store(float* p, Vec v) { GGML_F32_VEC_STORE(p, v); }
+KVCHAT_INLINE Vec add(Vec a, Vec b) { return GGML_F32_VEC_ADD(a, b); }
+KVCHAT_INLINE Vec mul(Vec a, Vec b) { return GGML_F32_VEC_MUL(a, b); }
+KVCHAT_INLINE Vec mulAdd(Vec sum, Vec a, Vec b) { return GGML_F32_VEC_FMA(sum, a, b); }
+
+#if defined(KVCHAT_AVX512)
+
+constexpr int kRegisters = 32;
+KVCHAT_INLINE Vec sub(Vec a, Vec b) { return _mm512_sub_ps(a, b); }
+KVCHAT_INLINE Vec divide(Vec a, Vec b) { return _mm512_div_ps(a, b); }
+KVCHAT_INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+KVCHAT_INLINE Vec load(const ggml_fp16_t* p) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p));
+}
+KVCHAT_INLINE Vec load(const int8_t* p) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
+}
+KVCHAT_INLINE float largestLane(Vec v) { return _mm512_reduce_max_ps(v); }
+KVCHAT_INLINE float laneSum(Vec v) { return _mm512_reduce_add_ps(v); }
+// The sums of neighbouring lanes: those of a, then those of b.
+KVCHAT_INLINE Vec pairSums(Vec a, Vec b) {
+  const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  const __m512i odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+  return add(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b));
+}
+
+#elif defined(KVCHAT_AVX2)
+
+constexpr int kRegisters = 16;
+KVCHAT_INLINE Vec sub(Vec a, Vec b) { return _mm256_sub_ps(a, b); }
+KVCHAT_INLINE Vec divide(Vec a, Vec b) { return _mm256_div_ps(a, b); }
+KVCHAT_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+KVCHAT_INLINE Vec load(const ggml_fp16_t* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
+KVCHAT_INLINE Vec load(const int8_t* p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
+}
+template <typename Combine>
+KVCHAT_INLINE float reduce(Vec v, Combine combine) {
+  v = combine(v, _mm256_permute2f128_ps(v, v, 1));
+  v = combine(v, _mm256_permute_ps(v, 0b01001110));
+  return _mm256_cvtss_f32(combine(v, _mm256_permute_ps(v, 0b10110001)));
+}
+KVCHAT_INLINE float largestLane(Vec v) { return reduce(v, larger); }
+KVCHAT_INLINE float laneSum(Vec v) { return reduce(v, add); }
+KVCHAT_INLINE Vec pairSums(Vec a, Vec b) {
+  const Vec sums = add(_mm256_shuffle_ps(a, b, 0b10001000), _mm256_shuffle_ps(a, b, 0b11011101));
+  return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(sums), 0b11011000));
+}
+
+#else
+
+constexpr int kRegisters = 32;
+KVCHAT_INLINE Vec sub(Vec a, Vec b) { return vsubq_f32(a, b); }
+KVCHAT_INLINE Vec divide(Vec a, Vec b) { return vdivq_f32(a, b); }
+KVCHAT_INLINE Vec larger(Vec a, Vec b) { return vmaxq_f32(a, b); }
+KVCHAT_INLINE Vec load(const ggml_fp16_t* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+KVCHAT_INLINE Vec load(const int8_t* p) {
+  int32_t bytes;
+  memcpy(&bytes, p, sizeof bytes);
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(bytes))))));
+}
+KVCHAT_INLINE float largestLane(Vec v) { return vmaxvq_f32(v); }
+KVCHAT_INLINE float laneSum(Vec v) { return vaddvq_f32(v); }
+KVCHAT_INLINE Vec pairSums(Vec a, Vec b) { return vpaddq_f32(a, b); }
+
+#endif
+
+KVCHAT_INLINE void prefetch(const void* address) {
+#ifdef KVCHAT_NEON
+  __builtin_prefetch(address);
+#else
+  _mm_prefetch((const char*)address, _MM_HINT_T1);
+#endif
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i].
+template <int Count = kLanes>
+KVCHAT_INLINE Vec laneSums(const Vec* vectors) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    return pairSums(laneSums<Count / 2>(vectors), laneSums<Count / 2>(vectors + Count / 2));
+  }
+}
+
+// cap × tanh(x)
+KVCHAT_INLINE Vec softCap(Vec x, float cap) {
+  return sub(splat(cap), divide(splat(2 * cap), add(ggml_v_expf(add(x, x)), splat(1))));
+}
+
+constexpr int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t roundUp(int64_t a, int64_t b) { return divideUp(a, b) * b; }
+
+// Calls visit(std::integral_constant<int, count>) for a count from 1 to Max known only at run time.
+template <int Max, typename Visit>
+KVCHAT_INLINE void withConstant(int count, Visit visit) {
+  if constexpr (Max > 1) {
+    if (count < Max) return withConstant<Max - 1>(count, visit);
+  }
+  visit(std::integral_constant<int, Max>());
+}
+
+}  // namespace
+
+#endif

@@ -1,0 +1,37 @@
+import { existsSync } from "node:fs";
+import { availableParallelism } from "node:os";
+import { join } from "node:path";
+import pin from "../vendor/pin.json";
+import { announce, capture, root, run } from "./shell";
+import { vendored } from "./vendor";
+
+const folder = join(root, ".cache", `llama.cpp-${pin.tree.slice(0, 8)}`);
+
+/** Builds targets of a llama.cpp tree with its default options, and returns the folder of the binaries. */
+export function buildLlamaCpp(source: string, name: string, targets: string[], options: string[] = []): string {
+  const build = join(folder, name);
+  if (!existsSync(join(build, "cmake_install.cmake"))) {
+    announce(`configuring llama.cpp (${name})`);
+    const quietAndOffline = ["-DLLAMA_ALL_WARNINGS=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"];
+    capture("cmake", ["-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", ...quietAndOffline, ...options]);
+  }
+  announce(`building ${targets.join(", ")} (${name})`);
+  run("cmake", ["--build", build, "--parallel", String(availableParallelism()), "--target", ...targets]);
+  return join(build, "bin");
+}
+
+/** One of llama.cpp's programs, built from the pinned tree without our patches. */
+export function stockTool(name: string): string {
+  const source = join(folder, "source");
+  const tool = join(folder, "stock/bin", name);
+  if (existsSync(tool)) return tool;
+  if (!existsSync(source)) capture("git", ["clone", vendored, source]);
+  buildLlamaCpp(source, "stock", [name]);
+  return tool;
+}
+
+/** The environment in which a stock tool loads a ggml-cpu that has our kernel. */
+export function withKernel(variant: string = "kernel", options: string[] = []): NodeJS.ProcessEnv {
+  const libraries = buildLlamaCpp(vendored, variant, ["ggml-cpu"], options);
+  return { LD_LIBRARY_PATH: libraries, DYLD_LIBRARY_PATH: libraries };
+}
