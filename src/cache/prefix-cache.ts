@@ -4,7 +4,7 @@ import { type Prompt, type Scoped, shareableLength } from "../prompt/prompt";
 import { Cells, SPARE_SEQUENCES } from "./cells";
 import { type Memory, type Plan, planReuse } from "./plan";
 import { SegmentTree, type StoredPath } from "./segment-tree";
-import { planShift } from "./shift";
+import { planShift, type Shift } from "./shift";
 
 /** The most tokens in a segment. The pool has this many spare cells, to stage one in. */
 export const SEGMENT_TOKENS = 256;
@@ -204,21 +204,26 @@ export class PrefixCache {
     const group = this.#sequences.filter(({ contents, length }) => length > 0 && contents.scope === wanted.scope);
     if (!this.context.info.canShift || this.needsCheckpoints || group.some(({ borrowed }) => borrowed))
       return undefined;
-    for (const sequence of group.toSorted((a, b) => b.lastUsed - a.lastUsed)) {
-      const { id, contents, length } = sequence;
+    let best: { sequence: Sequence; shift: Shift } | undefined;
+    let longest = exact.length;
+    for (const sequence of group) {
+      const { contents, length } = sequence;
       const at = shareableLength(contents, length, wanted);
       const shift = planShift(contents.tokens.subarray(0, length), wanted.tokens.subarray(0, limit), at);
-      if (!shift || at < Math.max(wanted.headLength, contents.headLength) || at + shift.moved <= exact.length) continue;
-      // A position belongs to the cell, so the shift would move it for every sequence that shares it.
-      for (const other of group) if (other !== sequence) await this.evict(other);
-      const from = at + shift.dropped;
-      this.context.remove(id, from + shift.moved);
-      this.context.remove(id, at, from);
-      this.context.shift(id, -shift.dropped, from);
-      sequence.length = at + shift.moved;
-      return sequence;
+      if (!shift || at < Math.max(wanted.headLength, contents.headLength) || at + shift.moved <= longest) continue;
+      best = { sequence, shift };
+      longest = at + shift.moved;
     }
-    return undefined;
+    if (best === undefined) return undefined;
+    const { sequence, shift } = best;
+    // A position belongs to the cell, so the shift would move it for every sequence that shares it.
+    for (const other of group) if (other !== sequence) await this.evict(other);
+    const from = shift.at + shift.dropped;
+    this.context.remove(sequence.id, from + shift.moved);
+    this.context.remove(sequence.id, shift.at, from);
+    this.context.shift(sequence.id, -shift.dropped, from);
+    sequence.length = longest;
+    return sequence;
   }
 }
 

@@ -1,4 +1,4 @@
-import { defer } from "../lifetime";
+import { setTimeout } from "node:timers/promises";
 
 /** Long enough for a program that sends its next turn at once to cancel the task unstarted. */
 const DELAY_MS = 2;
@@ -7,6 +7,7 @@ const DELAY_MS = 2;
 export class IdleQueue {
   #tasks: { run: () => Promise<void>; signal: AbortSignal }[] = [];
   #loop: Promise<void> | undefined;
+  #disturbed = false;
 
   constructor(
     /** Older tasks are dropped: their conversations have left the cache anyway. */
@@ -23,6 +24,11 @@ export class IdleQueue {
     this.#loop ??= this.#runLoop();
   }
 
+  /** A request is on its way, so the engine is not as quiet as it looks. */
+  disturb(): void {
+    this.#disturbed = true;
+  }
+
   clear(): void {
     this.#tasks = [];
   }
@@ -34,10 +40,9 @@ export class IdleQueue {
   async #runLoop(): Promise<void> {
     do {
       await this.untilQuiet();
-      const { promise, resolve } = defer();
-      setTimeout(resolve, DELAY_MS).unref();
-      await promise;
-      await this.untilQuiet();
+      this.#disturbed = false;
+      await setTimeout(DELAY_MS, undefined, { ref: false });
+      if (this.#disturbed) continue;
       const task = this.#tasks.shift();
       // Work done ahead is optional: the turn that needs it does it again, and reports any error.
       if (task && !task.signal.aborted) await task.run().catch(() => {});

@@ -80,7 +80,7 @@ export class LocalEngine implements Engine {
   }
 
   async countTokens(text: string): Promise<number> {
-    this.#requireOpen();
+    this.#noteRequest();
     return (await this.#builder.encodePlain(text, false)).length;
   }
 
@@ -194,7 +194,7 @@ export class LocalEngine implements Engine {
   }
 
   #build(request: PromptRequest): Promise<Prompt> {
-    this.#requireOpen();
+    this.#noteRequest();
     const prompt = this.#prompts.get(request) ?? this.#builder.build(request);
     this.#prompts.set(request, prompt);
     return prompt;
@@ -213,6 +213,11 @@ export class LocalEngine implements Engine {
 
   #requireOpen(): void {
     if (this.#disposal) throw disposed();
+  }
+
+  #noteRequest(): void {
+    this.#requireOpen();
+    this.#idleQueue.disturb();
   }
 }
 

@@ -1,0 +1,98 @@
+import { spawn, spawnSync } from "node:child_process";
+import { once } from "node:events";
+import { expect, onTestFinished, test, vi } from "vitest";
+import { printable } from "../../src/cli/terminal";
+import { cli, runNode } from "../support/processes";
+import { randomModel } from "../support/random-model";
+import { REAL_MODEL } from "../support/real-model";
+
+const tiny = async () => [cli, "chat", "--model", await randomModel({ wholeWords: true }), "--temperature", "0"];
+const chat = async (input, ...flags) => runNode([...(await tiny()), "--max-tokens", "4", ...flags], { input });
+const counts = (stderr) =>
+  Array.from(stderr.matchAll(/(\d+) tokens reused, (\d+) evaluated ·/g), (match) => match.slice(1).map(Number));
+
+test("a piped chat with the real model recalls, and shows what was reused", async () => {
+  const input = "My cat is called Biscuit.\nWhat is my cat called?\n";
+  const { stdout, stderr, status } = await runNode(
+    [cli, "chat", "--model", REAL_MODEL, "--temperature", "0", "--max-tokens", "30"],
+    { input },
+  );
+  expect(status).toBe(0);
+  expect(stdout.trim().split("\n").at(-1)).toContain("Biscuit");
+  expect(stderr).toMatch(/first token in \d+ ms · [\d.]+ tokens\/s · window \d+\/4096/);
+  expect(counts(stderr)[1]).toEqual([expect.toSatisfy((n) => n > 40), expect.toSatisfy((n) => n < 20)]);
+});
+
+test("a BOM, CRLF and blank lines change nothing", async () => {
+  expect((await chat("\uFEFFone\r\n\r\n  \r\ntwo")).stdout).toBe((await chat("one\ntwo\n")).stdout);
+});
+
+test("commands edit, retry, undo, clear and leave", async () => {
+  const { stdout, stderr } = await chat(
+    "one\ntwo\n/edit three\n/RETRY\n/stats\n/undo\nthree\n/clear\none\n/exit\nunread\n",
+  );
+  const [one, , edited, retried, resent, again, end] = stdout.split("\n");
+  expect([retried, resent, again, end]).toEqual([edited, edited, one, ""]);
+  expect(stderr).toContain("4 messages on this branch, of 3");
+});
+
+test("an error is reported, and the chat goes on", async () => {
+  const { stdout, stderr, status } = await chat(
+    `/nope\n${"word ".repeat(200)}\n/etc/hosts is a file\n`,
+    "--context-size",
+    "128",
+  );
+  expect(stderr).toMatch(/Unknown command \/nope.*window of 128/s);
+  expect([stdout.trim().split("\n").length, status]).toEqual([1, 1]);
+});
+
+test("--window chooses the policy, and the line tells what left", async () => {
+  const { stderr } = await chat(
+    `the zebra\n${"and so on and so on\n".repeat(20)}zebra\n`,
+    "--context-size",
+    "256",
+    "--window",
+    "recall",
+  );
+  expect(stderr).toMatch(/messages left it.*2 recalled/s);
+});
+
+test.each([
+  [["chat"], /--model/],
+  [["chat", "--model", "none.gguf"], /does not exist/],
+  [["chat", "--model", "m", "--temperature", "warm"], /a number for --temperature/],
+  [["chat", "--modle", "m"], /Unknown option '--modle'/],
+  [["talk"], /Unknown command/],
+])("%j fails with one clear message", async (args, message) => {
+  expect(await runNode([cli, ...args])).toMatchObject({ status: 1, stderr: expect.stringMatching(message) });
+});
+
+test("a reply cannot steer the terminal", () => {
+  expect(printable("a\x1b[2J\x9b\r\n\tb")).toBe("a\uFFFD[2J\uFFFD\n\tb");
+});
+
+const hasTerminal = process.platform === "linux" && spawnSync("script", ["--version"]).status === 0;
+
+test.runIf(hasTerminal)("on a terminal: editing, a paste, Ctrl-C and Ctrl-D", async () => {
+  const command = [process.execPath, ...(await tiny()), "--context-size", "32000"].map((word) => `'${word}'`).join(" ");
+  const child = spawn("script", ["-qec", command, "/dev/null"], { env: { ...process.env, TERM: "xterm" } });
+  onTestFinished(() => child.kill());
+  let screen = "";
+  child.stdout.on("data", (chunk) => {
+    screen += chunk;
+  });
+  const type = (keys, expected) => {
+    screen = "";
+    child.stdin.write(keys);
+    return vi.waitFor(() => expect(screen).toMatch(expected), { timeout: 20_000 });
+  };
+  await type("", "> ");
+  await type("discarded\x03", "> ");
+  await type("\x1b[200~first line\rsecond line\x1b[201~", "second line");
+  expect(screen).not.toContain("reused");
+  await type("\r", /( [a-z]+){20}/);
+  await type("\x03", /stopped.*> /s);
+  await type("/undx\x7fo\r", 'Took back "first line second line"');
+  child.stdin.write("\x04");
+  expect(await once(child, "exit")).toEqual([0, null]);
+});
