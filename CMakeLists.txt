@@ -4,9 +4,8 @@ project(kvchat C CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_C_VISIBILITY_PRESET hidden)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+option(KVCHAT_PORTABLE "Build every CPU variant, to be chosen at run time, instead of one for this machine" OFF)
 option(BUILD_SHARED_LIBS "" OFF)
 option(LLAMA_BUILD_COMMON "" ON)
 option(LLAMA_ALL_WARNINGS "" OFF)
@@ -19,6 +18,12 @@ if(NOT MSVC)
   add_compile_options($<$<COMPILE_LANGUAGE:C>:-fexceptions>)
 endif()
 
+if(KVCHAT_PORTABLE)
+  include(cmake/portable.cmake)
+endif()
+
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 add_subdirectory(vendor/llama.cpp EXCLUDE_FROM_ALL)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)

@@ -4,6 +4,7 @@ declare const brand: unique symbol;
 type Handle<Name> = { readonly [brand]: Name };
 export type ModelHandle = Handle<"model">;
 export type TemplateHandle = Handle<"template">;
+export type FormatHandle = Handle<"format">;
 export type SamplerHandle = Handle<"sampler">;
 export type ContextHandle = Handle<"context">;
 
@@ -47,6 +48,8 @@ export interface ModelParameters {
   gpuLayers: number;
   vocabularyOnly: boolean;
   adapters: { path: string; scale: number }[];
+  /** Puts only as many layers on the GPU as leave room for this context. */
+  fitFor: ContextParameters | undefined;
 }
 
 export interface ContextParameters extends Omit<ContextInfo, "canShift"> {
@@ -72,12 +75,39 @@ export interface SamplerParameters {
   xtcProbability: number;
   xtcThreshold: number;
   logitBias: [token: number, bias: number][];
+  grammar: string;
+  format?: FormatHandle;
+  /** -1 for no limit. */
+  reasoningBudget: number;
+}
+
+/** What a template says about the reply to its prompt. */
+export interface ReplyFormat {
+  handle: FormatHandle;
+  /** The end of the prompt that opens the reply. */
+  replyHeader: string;
+  /** It has a grammar, for tool calls or a schema. */
+  constrained: boolean;
+  reasons: boolean;
+  /** The spellings of the control tokens that the parser must see. */
+  preserved: string[];
+  stops: string[];
+}
+
+export interface Device {
+  /** "CPU", "CUDA", "MTL", "Vulkan" and so on. */
+  backend: string;
+  description: string;
+  isGpu: boolean;
+  freeBytes: number;
+  totalBytes: number;
 }
 
 export interface NativeRun {
   sequence: number;
   tokens: Int32Array;
   outputs: number;
+  guessed: number;
   sampler: SamplerHandle | undefined;
 }
 
@@ -89,9 +119,11 @@ export enum TokenFlag {
 }
 
 export interface Addon {
-  initialize(errorClass: new (code: never, message: string) => Error): void;
+  initialize(errorClass: new (code: never, message: string) => Error, backendFolders: string[]): void;
   close(): void;
   physicalCores(): number;
+  cpuFeatures(): string[];
+  devices(): Device[];
   formatTime(format: string, milliseconds: number): string;
 
   modelCreate(logging: boolean): ModelHandle;
@@ -111,20 +143,24 @@ export interface Addon {
 
   templateBuiltInNames(): string[];
   templateCreate(model: ModelHandle, source: string, isJinja: boolean): Promise<TemplateHandle>;
-  /** JSON in, JSON out. */
-  templateRender(template: TemplateHandle, input: string): Promise<string>;
+  /** The strings that these take and return are JSON, but for the reply's text. */
+  templateCapabilities(template: TemplateHandle): string;
+  templateRender(template: TemplateHandle, input: string): Promise<ReplyFormat & { prompt: string }>;
+  parseReply(format: FormatHandle, text: string, isPartial: boolean): string;
 
   samplerCreate(model: ModelHandle, parameters: SamplerParameters): SamplerHandle;
-  samplerAccept(model: ModelHandle, sampler: SamplerHandle, tokens: Int32Array): void;
+  samplerCreateAsync(model: ModelHandle, parameters: SamplerParameters): Promise<SamplerHandle>;
+  samplerAccept(model: ModelHandle, sampler: SamplerHandle, tokens: Int32Array, inReply: boolean): void;
+  draftFromHistory(tokens: Int32Array, matchLength: number, out: Int32Array): number;
   samplerRelease(sampler: SamplerHandle): void;
 
-  contextCreate(model: ModelHandle, parameters: ContextParameters): Promise<ContextHandle>;
+  contextCreate(model: ModelHandle, parameters: ContextParameters, threadsOf?: ContextHandle): Promise<ContextHandle>;
   contextDescribe(context: ContextHandle): ContextInfo;
   contextUsedBytes(context: ContextHandle): number;
   contextInterrupt(context: ContextHandle): void;
   contextDispose(context: ContextHandle): Promise<unknown>;
 
-  decode(context: ContextHandle, runs: NativeRun[], sampled: Int32Array): Promise<0 | 1 | 2>;
+  decode(context: ContextHandle, runs: NativeRun[], out: Int32Array): Promise<0 | 1 | 2>;
   logits(context: ContextHandle, row: number, out: Float32Array): void;
   embed(context: ContextHandle, tokens: Int32Array, out: Float32Array): Promise<unknown>;
 

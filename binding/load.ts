@@ -1,5 +1,5 @@
 import { existsSync } from "node:fs";
-import { dirname, join } from "node:path";
+import { dirname, join, resolve } from "node:path";
 import { KvchatError } from "../src/errors";
 import type { Addon } from "./addon";
 
@@ -8,24 +8,59 @@ let loaded: Addon | undefined;
 /** Loads the addon on first use, so that importing kvchat costs nothing. */
 export function addon(): Addon {
   if (loaded) return loaded;
-  const native = open();
-  native.initialize(KvchatError);
+  const native = { exports: {} as Addon };
+  const path = addonPath();
+  try {
+    process.dlopen(native, path);
+  } catch (cause) {
+    throw missingAddon(`${path} does not load here (${(cause as Error).message})`, cause);
+  }
+  native.exports.initialize(KvchatError, [dirname(path), ...cudaFolders()]);
   // Static destructors run at exit, and must not pull memory from under a decode.
-  process.once("exit", () => native.close());
-  loaded = native;
-  return native;
+  process.once("exit", () => native.exports.close());
+  loaded = native.exports;
+  return loaded;
 }
 
-function open(): Addon {
+/** KVCHAT_ADDON, a source build, or the prebuilt binary for this platform, in that order. */
+export function addonPath(): string {
+  if (process.env.KVCHAT_ADDON) return resolve(process.env.KVCHAT_ADDON);
+  const { path: find } = require("node-gyp-build/node-gyp-build.js");
+  for (const folder of [packageRoot(), installedFolder(`kvchat-${platformName()}`)]) {
+    try {
+      if (folder) return find(folder);
+    } catch {
+      // It throws when the folder has no binary for this platform.
+    }
+  }
+  throw missingAddon(`there is no binary for ${platformName()}`);
+}
+
+export function platformName(): string {
+  const isMusl = existsSync("/etc/alpine-release") || process.env.LIBC === "musl";
+  return `${process.platform}-${process.arch}${isMusl ? "-musl" : ""}`;
+}
+
+/** The folder of kvchat's package.json; from within a bundle, that of the installed package. */
+export function packageRoot(): string | undefined {
+  const own = typeof __dirname === "string" ? [join(__dirname, ".."), join(__dirname, "../..")] : [];
+  return own.find((folder) => existsSync(join(folder, "native/addon.cpp"))) ?? installedFolder("kvchat");
+}
+
+function cudaFolders(): string[] {
+  const folder = installedFolder(`kvchat-cuda-${platformName()}`);
+  return folder ? [folder] : [];
+}
+
+function installedFolder(name: string): string | undefined {
   try {
-    return require("node-gyp-build")(packageRoot());
-  } catch (cause) {
-    const reason = (cause as Error).message.trim();
-    throw new KvchatError("ADDON_MISSING", `Cannot load kvchat's addon; run "npm run setup". ${reason}`, { cause });
+    return dirname(require.resolve(`${name}/package.json`));
+  } catch {
+    return undefined;
   }
 }
 
-function packageRoot(): string {
-  const parent = dirname(__dirname);
-  return existsSync(join(parent, "package.json")) ? parent : dirname(parent);
+function missingAddon(reason: string, cause?: unknown): KvchatError {
+  const advice = 'Run "npx kvchat build" to compile it, or set KVCHAT_ADDON to the path of its .node file.';
+  return new KvchatError("ADDON_MISSING", `Cannot load kvchat's addon: ${reason}. ${advice}`, { cause });
 }

@@ -1,13 +1,14 @@
-#include <common.h>
 #include <llama.h>
 
 #include <mutex>
 
 #include "arguments.h"
+#include "devices.h"
 #include "dispatcher.h"
 
 namespace kvchat {
 
+void defineDevices(Napi::Object exports);
 void defineModel(Napi::Object exports);
 void defineTokenizer(Napi::Object exports);
 void defineTemplate(Napi::Object exports);
@@ -31,15 +32,15 @@ void define(Napi::Object exports, const char* name, Napi::Value (*function)(cons
 
 namespace {
 
+// (errorClass, backendFolders)
 Napi::Value initialize(const Call& call) {
   napi_create_reference(call.Env(), call[0], 1, &Dispatcher::of(call.Env()).errorClass);
   static std::once_flag once;
-  std::call_once(once, [] {
+  std::call_once(once, [&] {
     Log::install();
     AssertionTrap::install();
-    // With no backend registered, llama_backend_init would search the current directory for one.
-    if (ggml_backend_reg_count() == 0)
-      throw Failure("NATIVE_FAILURE", "The addon was built without a backend");
+    loadBackends(call[1]);
+
     llama_backend_init();
   });
   return {};
@@ -50,17 +51,12 @@ Napi::Value close(const Call& call) {
   return {};
 }
 
-Napi::Value physicalCores(const Call& call) {
-  return Napi::Number::New(call.Env(), common_cpu_get_num_physical_cores());
-}
-
 Napi::Object load(Napi::Env env, Napi::Object exports) {
   Dispatcher::attach(env);
   define(exports, "initialize", initialize);
   define(exports, "close", close);
-  define(exports, "physicalCores", physicalCores);
-  for (auto defineGroup : {defineModel, defineTokenizer, defineTemplate, defineSampler, defineContext,
-                           defineDecode, defineSequence}) {
+  for (auto defineGroup : {defineDevices, defineModel, defineTokenizer, defineTemplate, defineSampler,
+                           defineContext, defineDecode, defineSequence}) {
     defineGroup(exports);
   }
   return exports;

@@ -1,30 +1,11 @@
 #include "context.h"
 
+#include <utility>
+
+#include "devices.h"
+
 namespace kvchat {
 namespace {
-
-// Looked up at run time, so that the CPU backend may also be a separate library.
-template <typename Function>
-Function* cpuFunction(const char* name) {
-  const auto cpu = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
-  return reinterpret_cast<Function*>(ggml_backend_reg_get_proc_address(cpu, name));
-}
-
-llama_context_params readParams(Napi::Object options) {
-  llama_context_params params = llama_context_default_params();
-  params.n_ctx = integer(options["size"], "size", 1, 1 << 24);
-  params.n_seq_max = integer(options["sequences"], "sequences", 1, Context::kMaxSequences);
-  params.n_batch = params.n_ubatch = integer(options["batchSize"], "batchSize", params.n_seq_max, 1 << 16);
-  params.n_outputs_max = integer(options["maxOutputs"], "maxOutputs", params.n_seq_max, params.n_batch);
-  params.n_threads = params.n_threads_batch = integer(options["threads"], "threads", 1, GGML_MAX_N_THREADS);
-  params.type_k = params.type_v = text(options["kvType"]) == "q8_0" ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
-  params.embeddings = flag(options["embeddings"]);
-  params.kv_unified = true;
-  params.swa_full = false;
-  params.no_perf = true;
-  require(params.n_ctx >= params.n_batch, "Expected a batchSize no larger than the context's size");
-  return params;
-}
 
 void open(Context& context, llama_context_params params) {
   Model& model = *context.model;
@@ -49,17 +30,17 @@ void open(Context& context, llama_context_params params) {
                      !llama_model_is_hybrid(model.llama.get()) && params.type_k == GGML_TYPE_F16 &&
                      model.metadata("rope.scaling.type") != "yarn";
 
-  ggml_threadpool_params pool = ggml_threadpool_params_default(params.n_threads);
-  pool.poll = 1;  // Spin for a few milliseconds: across the gap between steps, not between turns.
-  context.threads = cpuFunction<ggml_threadpool_t(ggml_threadpool_params*)>("ggml_threadpool_new")(&pool);
-  llama_attach_threadpool(context.llama, context.threads, context.threads);
+  if (!context.threads) context.threads = std::make_shared<ThreadPool>(params.n_threads);
+  llama_attach_threadpool(context.llama, context.threads->ggml, context.threads->ggml);
 }
 
+// (model, options, context to share threads with)
 Napi::Value create(const Call& call) {
   const auto model = unwrap<Model>(call[0]);
   require(model->hasWeights, "A model loaded with vocabularyOnly cannot evaluate tokens");
-  const auto params = readParams(call[1].As<Napi::Object>());
+  const auto params = readContextParams(call[1].As<Napi::Object>());
   const auto context = std::make_shared<Context>(call.Env(), model);
+  if (!call[2].IsUndefined()) context->threads = unwrap<Context>(call[2])->threads;
   const auto work = [context, params] {
     // llama.cpp may write to the model while it makes a context.
     static std::mutex creating;
@@ -102,10 +83,34 @@ Napi::Value dispose(const Call& call) {
 
 }  // namespace
 
+llama_context_params readContextParams(Napi::Object options) {
+  llama_context_params params = llama_context_default_params();
+  params.n_ctx = integer(options["size"], "size", 1, 1 << 24);
+  params.n_seq_max = integer(options["sequences"], "sequences", 1, Context::kMaxSequences);
+  params.n_batch = params.n_ubatch = integer(options["batchSize"], "batchSize", params.n_seq_max, 1 << 16);
+  params.n_outputs_max = integer(options["maxOutputs"], "maxOutputs", params.n_seq_max, params.n_batch);
+  params.n_threads = params.n_threads_batch = integer(options["threads"], "threads", 1, GGML_MAX_N_THREADS);
+  params.type_k = params.type_v = text(options["kvType"]) == "q8_0" ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+  params.embeddings = flag(options["embeddings"]);
+  params.kv_unified = true;
+  params.swa_full = false;
+  params.no_perf = true;
+  require(params.n_ctx >= params.n_batch, "Expected a batchSize no larger than the context's size");
+  return params;
+}
+
+ThreadPool::ThreadPool(int size) {
+  ggml_threadpool_params params = ggml_threadpool_params_default(size);
+  params.poll = 1;  // Spin for a few milliseconds: across the gap between steps, not between turns.
+  ggml = cpuFunction<ggml_threadpool_t(ggml_threadpool_params*)>("ggml_threadpool_new")(&params);
+}
+
+ThreadPool::~ThreadPool() { cpuFunction<void(ggml_threadpool_t)>("ggml_threadpool_free")(ggml); }
+
 void Context::free() {
   if (batch) llama_batch_ext_free(std::exchange(batch, nullptr));
   if (llama) llama_free(std::exchange(llama, nullptr));
-  if (threads) cpuFunction<void(ggml_threadpool_t)>("ggml_threadpool_free")(std::exchange(threads, nullptr));
+  threads.reset();
 }
 
 void defineContext(Napi::Object exports) {

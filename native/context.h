@@ -7,6 +7,14 @@
 
 namespace kvchat {
 
+// Contexts that take turns may share one, as two pools would spin against each other.
+struct ThreadPool {
+  explicit ThreadPool(int size);
+  ~ThreadPool();
+  ggml_threadpool_t ggml;
+  std::mutex inUse;
+};
+
 struct Context {
   static constexpr const char* kName = "Context";
   static constexpr int kMaxSequences = 256;
@@ -24,7 +32,7 @@ struct Context {
   const std::shared_ptr<Model> model;
   llama_context* llama = nullptr;
   llama_batch_ext* batch = nullptr;
-  ggml_threadpool_t threads = nullptr;
+  std::shared_ptr<ThreadPool> threads;
   int32_t maxOutputs = 0;
   bool embeds = false;
   bool canShift = false;
@@ -35,5 +43,7 @@ struct Context {
   std::bitset<kMaxSequences> shifting;  // Sequences whose keys the next decode will rotate.
   Lane lane;
 };
+
+llama_context_params readContextParams(Napi::Object options);
 
 }  // namespace kvchat

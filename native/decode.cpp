@@ -11,8 +11,9 @@ constexpr int32_t kFull = 1, kInterrupted = 2;
 struct Step {
   struct Draw {
     std::shared_ptr<Sampler> sampler;
-    int32_t batchIndex;
+    int32_t batchIndex;  // Of the last token that is not a guess.
     size_t run;
+    std::vector<llama_token> guesses;
   };
   std::vector<Draw> draws;
   std::vector<int32_t> outputs;
@@ -42,8 +43,10 @@ void addRun(Context& context, Step& step, Napi::Object run) {
   const int32_t last =
       addTokens(context, sequence, llama_memory_seq_pos_max(context.memory(), sequence) + 1, tokens);
   const Napi::Value samplerHandle = run["sampler"];
+  const int32_t guessed =
+      integer(run["guessed"], "guessed", 0, samplerHandle.IsUndefined() ? 0 : tokens.size - 1);
   const int32_t outputs =
-      integer(run["outputs"], "outputs", samplerHandle.IsUndefined() ? 0 : 1, tokens.size);
+      integer(run["outputs"], "outputs", samplerHandle.IsUndefined() ? 0 : guessed + 1, tokens.size);
   for (int32_t index = last - outputs + 1; index <= last; ++index) {
     llama_batch_ext_set_output_logits(context.batch, index, true);
     step.outputs.push_back(index);
@@ -51,10 +54,20 @@ void addRun(Context& context, Step& step, Napi::Object run) {
   if (samplerHandle.IsUndefined()) return;
   const auto sampler = unwrapIdle<Sampler>(samplerHandle);
   require(sampler->model.lock() == context.model, "The Sampler belongs to another model");
-  step.draws.push_back({occupy(sampler), last, runIndex});
+  step.draws.push_back({occupy(sampler), last - guessed, runIndex, {tokens.end() - guessed, tokens.end()}});
+}
+
+// Samples after each guess that turns out right, so the result is what one token a step would give.
+void drawTokens(Context& context, const Step::Draw& draw, llama_token& sampled, int32_t& confirmed) {
+  for (confirmed = 0;; ++confirmed) {
+    sampled = draw.sampler->sample(llama_get_logits_ith(context.llama, draw.batchIndex + confirmed));
+    if (static_cast<size_t>(confirmed) == draw.guesses.size() || sampled != draw.guesses[confirmed]) return;
+    if (llama_vocab_is_eog(context.model->vocab(), sampled)) return;
+  }
 }
 
 int32_t process(Context& context, llama_process_type type) {
+  std::lock_guard turn(context.threads->inUse);
   AssertionTrap lifted(false);
   const int32_t status = llama_process(context.llama, type, context.batch);
   if (status < 0) throw Failure("NATIVE_FAILURE", "llama.cpp could not evaluate the batch: " + Log::errors());
@@ -69,14 +82,15 @@ std::shared_ptr<Context> beginBatch(Napi::Value handle) {
   return context;
 }
 
-// (context, runs, sampled): resolves with llama.cpp's status.
+// (context, runs, out): fills in each run's token, then its confirmed guesses, and resolves with llama.cpp's
+// status.
 Napi::Value decode(const Call& call) {
   const auto context = beginBatch(call[0]);
   require(!context->embeds && context->memory(), "This context makes embeddings; it cannot decode");
   Step step;
   forEach(call[1], [&](Napi::Value run) { addRun(*context, step, run.As<Napi::Object>()); });
   const auto sampled = span<llama_token>(call[2]);
-  require(step.sequences.any() && sampled.size == step.sequences.count(), "Expected at least one run");
+  require(step.sequences.any() && sampled.size == 2 * step.sequences.count(), "Expected at least one run");
   require(step.outputs.size() <= static_cast<size_t>(context->maxOutputs),
           "The batch asks for more rows of logits than the context's maxOutputs");
   context->outputs.clear();
@@ -86,7 +100,7 @@ Napi::Value decode(const Call& call) {
     llama_synchronize(context->llama);
     context->outputs = step.outputs;
     for (const auto& draw : step.draws) {
-      sampled.data[draw.run] = draw.sampler->sample(llama_get_logits_ith(context->llama, draw.batchIndex));
+      drawTokens(*context, draw, sampled.data[draw.run], sampled.data[sampled.size / 2 + draw.run]);
     }
     return status;
   };

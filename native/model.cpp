@@ -1,5 +1,11 @@
 #include "model.h"
 
+#include <fit.h>
+
+#include <optional>
+
+#include "context.h"
+
 namespace kvchat {
 namespace {
 
@@ -18,6 +24,19 @@ void loadAdapter(Model& model, const std::string& path) {
   model.adapters.push_back(adapter);
 }
 
+// Lowers the layers on the GPU until they and the planned context fit in its free memory.
+void fit(Model& model, const std::string& path, llama_model_params& params, llama_context_params planned) {
+  constexpr size_t kMarginBytes = size_t{1} << 30;
+  std::vector<size_t> margins(llama_max_devices(), kMarginBytes);
+  model.tensorSplit.resize(llama_max_devices());
+  model.placements.resize(llama_max_tensor_buft_overrides());
+  // It swaps the global logger.
+  static std::mutex fitting;
+  std::lock_guard lock(fitting);
+  common_fit_params(path.c_str(), &params, &planned, model.tensorSplit.data(), model.placements.data(),
+                    margins.data(), planned.n_ctx, nullptr, GGML_LOG_LEVEL_ERROR);
+}
+
 Napi::Value create(const Call& call) {
   return wrap(call.Env(), std::make_shared<Model>(call.Env(), flag(call[0])));
 }
@@ -27,6 +46,8 @@ Napi::Value load(const Call& call) {
   const auto options = call[1].As<Napi::Object>();
   llama_model_params params = llama_model_default_params();
   params.n_gpu_layers = integer(options["gpuLayers"], "gpuLayers", -1);
+  static ggml_backend_dev_t noDevices[] = {nullptr};
+  if (params.n_gpu_layers == 0) params.devices = noDevices;
   params.vocab_only = flag(options["vocabularyOnly"]);
   params.progress_callback_user_data = model.get();
   params.progress_callback = [](float progress, void* data) {
@@ -40,12 +61,17 @@ Napi::Value load(const Call& call) {
     adapterPaths.push_back(text(adapter.As<Napi::Object>()["path"]));
     model->adapterScales.push_back(real(adapter.As<Napi::Object>()["scale"]));
   });
-  return model->lane.run(call.Env(), {[model, params, adapterPaths, path = text(options["path"])] {
-                           model->llama.reset(llama_model_load_from_file(path.c_str(), params));
-                           if (!model->llama) throw Failure("INVALID_MODEL", Log::errors());
-                           for (const auto& adapterPath : adapterPaths) loadAdapter(*model, adapterPath);
-                           return 0;
-                         }});
+  const Napi::Value fitFor = options["fitFor"];
+  std::optional<llama_context_params> planned;
+  if (fitFor.IsObject()) planned = readContextParams(fitFor.As<Napi::Object>());
+  const auto work = [model, params, planned, adapterPaths, path = text(options["path"])]() mutable {
+    if (planned) fit(*model, path, params, *planned);
+    model->llama.reset(llama_model_load_from_file(path.c_str(), params));
+    if (!model->llama) throw Failure("INVALID_MODEL", Log::errors());
+    for (const auto& adapterPath : adapterPaths) loadAdapter(*model, adapterPath);
+    return 0;
+  };
+  return model->lane.run(call.Env(), {work});
 }
 
 Napi::Value progress(const Call& call) {

@@ -21,6 +21,8 @@ struct Model {
   Span<llama_token> tokens(Napi::Value value) const;
   std::string metadata(const std::string& key) const;
 
+  std::vector<float> tensorSplit;  // `llama` may point into these two.
+  std::vector<llama_model_tensor_buft_override> placements;
   llama_model_ptr llama;
   std::vector<llama_adapter_lora*> adapters;  // Owned by `llama`.
   std::vector<float> adapterScales;

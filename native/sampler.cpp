@@ -1,5 +1,7 @@
 #include "sampler.h"
 
+#include <ngram-map.h>
+
 #include <algorithm>
 
 namespace kvchat {
@@ -32,14 +34,43 @@ void keepHighest(const float* logits, int32_t size, size_t count, std::vector<ll
 }
 
 Napi::Value create(const Call& call) {
-  return wrap(call.Env(), std::make_shared<Sampler>(unwrap<Model>(call[0]), call[1].As<Napi::Object>()));
+  const auto model = unwrap<Model>(call[0]);
+  const auto sampler = std::make_shared<Sampler>(model, call[1].As<Napi::Object>());
+  sampler->build(*model);
+  return wrap(call.Env(), sampler);
 }
 
-// (model, sampler, tokens)
+Napi::Value createAsync(const Call& call) {
+  const auto model = unwrap<Model>(call[0]);
+  const auto sampler = std::make_shared<Sampler>(model, call[1].As<Napi::Object>());
+  const auto build = [model, sampler] {
+    sampler->build(*model);
+    return 0;
+  };
+  return model->lane.run(call.Env(), {build, [sampler](Napi::Env env) { return wrap(env, sampler); }});
+}
+
+// (model, sampler, tokens, inReply)
 Napi::Value acceptTokens(const Call& call) {
   const auto sampler = unwrapIdle<Sampler>(call[1]);
-  for (const llama_token token : unwrap<Model>(call[0])->tokens(call[2])) sampler->accept(token);
+  const bool inReply = flag(call[3]);
+  for (const llama_token token : unwrap<Model>(call[0])->tokens(call[2])) {
+    require(!inReply || sampler->allows(token), "The grammar does not allow the reply's prefix");
+    sampler->accept(token, inReply);
+  }
   return {};
+}
+
+// (tokens, matchLength, out): the tokens that followed the last time the sequence ended this way.
+Napi::Value draftFromHistory(const Call& call) {
+  const auto tokens = span<llama_token>(call[0]);
+  const auto out = span<llama_token>(call[2]);
+  require(tokens.size > 0, "Expected at least one token");
+  const common_ngram_simple_config config = {static_cast<uint16_t>(integer(call[1], "matchLength", 1, 64)),
+                                             static_cast<uint16_t>(std::min<size_t>(out.size, 64))};
+  const auto draft = common_ngram_simple_draft(config, {tokens.begin(), tokens.end() - 1}, tokens.end()[-1]);
+  std::copy(draft.begin(), draft.end(), out.data);
+  return Napi::Number::New(call.Env(), draft.size());
 }
 
 }  // namespace
@@ -47,98 +78,132 @@ Napi::Value acceptTokens(const Call& call) {
 Sampler::Sampler(const std::shared_ptr<Model>& model, Napi::Object options)
     : model(model),
       vocabularySize_(model->vocabularySize()),
-      topK_(integer(options["topK"], "topK", 0)),
-      chain_(llama_sampler_chain_init(llama_sampler_chain_default_params())) {
-  addBias(*model, options);
-  addPenalties(*model, options);
-  const float temperature = real(options["temperature"]);
-  if (temperature == 0) {
-    topK_ = 1;
-    add(llama_sampler_init_greedy());
-    return;
-  }
-  const uint32_t seed = options.Get("seed").As<Napi::Number>().Uint32Value();
-  add(llama_sampler_init_top_k(topK_));
-  add(llama_sampler_init_top_p(real(options["topP"]), 1));
-  add(llama_sampler_init_min_p(real(options["minP"]), 1));
-  add(llama_sampler_init_xtc(real(options["xtcProbability"]), real(options["xtcThreshold"]), 1, seed));
-  add(llama_sampler_init_temp(temperature));
-  add(llama_sampler_init_dist(seed));
-}
-
-void Sampler::addBias(const Model& model, Napi::Object options) {
-  std::vector<llama_logit_bias> biases;
+      settings_{real(options["temperature"]),
+                real(options["topP"]),
+                real(options["minP"]),
+                real(options["xtcProbability"]),
+                real(options["xtcThreshold"]),
+                real(options["repeatPenalty"]),
+                real(options["frequencyPenalty"]),
+                real(options["presencePenalty"]),
+                real(options["dryMultiplier"]),
+                real(options["dryBase"]),
+                integer(options["topK"], "topK", 0),
+                integer(options["penaltyWindow"], "penaltyWindow", 0),
+                integer(options["dryAllowedLength"], "dry.allowedLength", 0),
+                integer(options["reasoningBudget"], "reasoningBudget", -1),
+                options.Get("seed").As<Napi::Number>().Uint32Value()} {
+  auto& s = settings_;
+  s.grammar = text(options["grammar"]);
+  if (const Napi::Value format = options["format"]; !format.IsUndefined())
+    s.format = unwrap<ReplyFormat>(format);
+  forEach(options["dryBreakers"], [&](Napi::Value breaker) { s.dryBreakers.push_back(text(breaker)); });
   forEach(options["logitBias"], [&](Napi::Value entry) {
     const auto pair = entry.As<Napi::Array>();
-    biases.push_back({model.token(pair.Get(0u)), real(pair.Get(1u))});
+    s.biases.push_back({model->token(pair.Get(0u)), real(pair.Get(1u))});
   });
-  int32_t suppressedCount = 0;
-  const llama_token* suppressed = llama_vocab_get_suppress_tokens(model.vocab(), &suppressedCount);
-  for (int32_t i = 0; i < suppressedCount; ++i) biases.push_back({suppressed[i], -INFINITY});
-  for (const auto& bias : biases) biased_.push_back(bias.token);
-  add(llama_sampler_init_logit_bias(vocabularySize_, biases.size(), biases.data()));
+  if (s.temperature == 0) s.topK = 1;
+  if (s.repeatPenalty == 1 && s.frequencyPenalty == 0 && s.presencePenalty == 0 && s.dryMultiplier == 0) {
+    s.penaltyWindow = 0;
+  }
 }
 
-void Sampler::addPenalties(const Model& model, Napi::Object options) {
-  const int32_t window = integer(options["penaltyWindow"], "penaltyWindow", 0);
-  const float repeat = real(options["repeatPenalty"]), frequency = real(options["frequencyPenalty"]),
-              presence = real(options["presencePenalty"]), dry = real(options["dryMultiplier"]);
-  if (repeat == 1 && frequency == 0 && presence == 0 && dry == 0) return;
-  penaltyWindow_ = window;
-  add(llama_sampler_init_penalties(vocabularySize_, window, repeat, frequency, presence));
-  if (dry == 0) return;
-  std::vector<std::string> breakers;
-  forEach(options["dryBreakers"], [&](Napi::Value breaker) { breakers.push_back(text(breaker)); });
-  std::vector<const char*> pointers;
-  for (const auto& breaker : breakers) pointers.push_back(breaker.c_str());
-  add(llama_sampler_init_dry(model.vocab(), dry, real(options["dryBase"]),
-                             integer(options["dryAllowedLength"], "dry.allowedLength", 0), window,
-                             pointers.data(), pointers.size()));
+void Sampler::build(const Model& model) {
+  auto& s = settings_;
+  constraint_.emplace(model.vocab(), s.grammar, s.format.get(), s.reasoningBudget);
+  chain_.reset(llama_sampler_chain_init(llama_sampler_chain_default_params()));
+  const auto add = [this](llama_sampler* stage) { llama_sampler_chain_add(chain_.get(), stage); };
+
+  int32_t suppressedCount = 0;
+  const llama_token* suppressed = llama_vocab_get_suppress_tokens(model.vocab(), &suppressedCount);
+  for (int32_t i = 0; i < suppressedCount; ++i) s.biases.push_back({suppressed[i], -INFINITY});
+  add(llama_sampler_init_logit_bias(vocabularySize_, s.biases.size(), s.biases.data()));
+  add(llama_sampler_init_penalties(vocabularySize_, s.penaltyWindow, s.repeatPenalty, s.frequencyPenalty,
+                                   s.presencePenalty));
+  if (s.dryMultiplier != 0) {
+    std::vector<const char*> breakers;
+    for (const auto& breaker : s.dryBreakers) breakers.push_back(breaker.c_str());
+    add(llama_sampler_init_dry(model.vocab(), s.dryMultiplier, s.dryBase, s.dryAllowedLength, s.penaltyWindow,
+                               breakers.data(), breakers.size()));
+  }
+  if (s.temperature == 0) return add(llama_sampler_init_greedy());
+  add(llama_sampler_init_top_k(s.topK));
+  add(llama_sampler_init_top_p(s.topP, 1));
+  add(llama_sampler_init_min_p(s.minP, 1));
+  add(llama_sampler_init_xtc(s.xtcProbability, s.xtcThreshold, 1, s.seed));
+  add(llama_sampler_init_temp(s.temperature));
+  add(llama_sampler_init_dist(s.seed));
 }
 
 // Biases and penalties move only known tokens, so the final top k lie among those and the highest
 // k + (their number) raw logits. Candidates are left in id order, as the full vocabulary would be.
-void Sampler::gatherCandidates(const float* logits) {
-  const size_t wanted = topK_ == 0 ? vocabularySize_ : topK_ + biased_.size() + recent_.size();
-  if (wanted >= static_cast<size_t>(vocabularySize_) / 8) {
+void Sampler::gatherCandidates(const float* logits, size_t highest) {
+  const size_t wanted = highest + settings_.biases.size() + recent_.size();
+  if (settings_.topK == 0 || wanted >= static_cast<size_t>(vocabularySize_) / 8) {
     candidates_.resize(vocabularySize_);
     for (llama_token id = 0; id < vocabularySize_; ++id) candidates_[id] = {id, logits[id], 0};
   } else {
     keepHighest(logits, vocabularySize_, wanted, candidates_);
-    for (const llama_token id : biased_) candidates_.push_back({id, logits[id], 0});
+    for (const auto& bias : settings_.biases) candidates_.push_back({bias.token, logits[bias.token], 0});
     for (const llama_token id : recent_) candidates_.push_back({id, logits[id], 0});
     std::sort(candidates_.begin(), candidates_.end(),
               [](const auto& a, const auto& b) { return a.id < b.id; });
     const auto sameId = [](const auto& a, const auto& b) { return a.id == b.id; };
     candidates_.erase(std::unique(candidates_.begin(), candidates_.end(), sameId), candidates_.end());
   }
-  // llama.cpp sorts into buckets by value, which NaN would index out of.
-  for (auto& candidate : candidates_) {
-    if (!std::isfinite(candidate.logit)) candidate.logit = -INFINITY;
-  }
 }
 
-llama_token Sampler::sample(const float* logits) {
-  gatherCandidates(logits);
+llama_token Sampler::choose() {
+  // llama.cpp sorts into buckets by value, which NaN would index out of.
+  const auto ruledOut = [](const auto& candidate) { return !std::isfinite(candidate.logit); };
+  candidates_.erase(std::remove_if(candidates_.begin(), candidates_.end(), ruledOut), candidates_.end());
   if (candidates_.empty()) return LLAMA_TOKEN_NULL;
   llama_token_data_array array = {candidates_.data(), candidates_.size(), -1, false};
   llama_sampler_apply(chain_.get(), &array);
-  if (array.selected < 0 || !std::isfinite(array.data[array.selected].logit)) return LLAMA_TOKEN_NULL;
-  const llama_token token = array.data[array.selected].id;
-  accept(token);
-  return token;
+  return array.selected < 0 || ruledOut(array.data[array.selected]) ? LLAMA_TOKEN_NULL
+                                                                    : array.data[array.selected].id;
 }
 
-void Sampler::accept(llama_token token) {
+// Matching a grammar against every token takes milliseconds, so the likeliest are tried first.
+llama_token Sampler::chooseAllowed(const float* logits) {
+  const size_t enough = settings_.topK + 2 * (settings_.biases.size() + recent_.size());
+  for (const size_t highest : {size_t{1024}, static_cast<size_t>(vocabularySize_)}) {
+    gatherCandidates(logits, highest);
+    llama_token_data_array array = {candidates_.data(), candidates_.size(), -1, false};
+    constraint_->apply(array);
+    const size_t allowed = std::count_if(candidates_.begin(), candidates_.end(),
+                                         [](const auto& c) { return c.logit != -INFINITY; });
+    if (allowed >= enough || candidates_.size() == static_cast<size_t>(vocabularySize_)) break;
+  }
+  return choose();
+}
+
+llama_token Sampler::sample(const float* logits) {
+  try {
+    gatherCandidates(logits, settings_.topK);
+    llama_token token = choose();
+    if (token != LLAMA_TOKEN_NULL && !constraint_->allows(token)) token = chooseAllowed(logits);
+    if (token != LLAMA_TOKEN_NULL) accept(token, true);
+    return token;
+  } catch (const std::exception&) {
+    // A grammar at a dead end must not fail the other sequences of the batch.
+    return LLAMA_TOKEN_NULL;
+  }
+}
+
+void Sampler::accept(llama_token token, bool inReply) {
+  if (inReply) constraint_->accept(token);
   llama_sampler_accept(chain_.get(), token);
   recent_.push_back(token);
-  if (recent_.size() > penaltyWindow_) recent_.pop_front();
+  if (recent_.size() > static_cast<size_t>(settings_.penaltyWindow)) recent_.pop_front();
 }
 
 void defineSampler(Napi::Object exports) {
   define(exports, "samplerCreate", create);
+  define(exports, "samplerCreateAsync", createAsync);
   define(exports, "samplerAccept", acceptTokens);
   define(exports, "samplerRelease", release<Sampler>);
+  define(exports, "draftFromHistory", draftFromHistory);
 }
 
 }  // namespace kvchat

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <vector>
 
+#include "constraint.h"
 #include "model.h"
 
 namespace kvchat {
@@ -13,25 +15,38 @@ class Sampler {
   static constexpr const char* kName = "Sampler";
 
   Sampler(const std::shared_ptr<Model>& model, Napi::Object options);
+  // The slow part of construction, which any thread may run.
+  void build(const Model& model);
 
   // Picks a token and accepts it. LLAMA_TOKEN_NULL when every token is ruled out.
   llama_token sample(const float* logits);
-  void accept(llama_token token);
+  bool allows(llama_token token) const { return constraint_->allows(token); }
+  // Only tokens of the reply itself advance the grammar.
+  void accept(llama_token token, bool inReply);
 
   const std::weak_ptr<Model> model;
   bool busy = false;
 
  private:
-  void add(llama_sampler* stage) { llama_sampler_chain_add(chain_.get(), stage); }
-  void addBias(const Model& model, Napi::Object options);
-  void addPenalties(const Model& model, Napi::Object options);
-  void gatherCandidates(const float* logits);
+  struct Settings {
+    float temperature, topP, minP, xtcProbability, xtcThreshold;
+    float repeatPenalty, frequencyPenalty, presencePenalty, dryMultiplier, dryBase;
+    int32_t topK, penaltyWindow, dryAllowedLength, reasoningBudget;
+    uint32_t seed;
+    std::vector<std::string> dryBreakers;
+    std::vector<llama_logit_bias> biases;
+    std::string grammar;
+    std::shared_ptr<ReplyFormat> format;
+  };
+
+  void gatherCandidates(const float* logits, size_t highest);
+  llama_token choose();
+  llama_token chooseAllowed(const float* logits);
 
   const int32_t vocabularySize_;
-  int32_t topK_;
-  size_t penaltyWindow_ = 0;
+  Settings settings_;
   llama_sampler_ptr chain_;
-  std::vector<llama_token> biased_;
+  std::optional<Constraint> constraint_;
   std::deque<llama_token> recent_;
   std::vector<llama_token_data> candidates_;
 };

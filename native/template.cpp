@@ -1,10 +1,12 @@
 #include <chat.h>
+#include <json-schema-to-grammar.h>
 
 #include <ctime>
 #include <iomanip>
 #include <sstream>
 
 #include "model.h"
+#include "reply_format.h"
 
 namespace kvchat {
 namespace {
@@ -36,38 +38,77 @@ Napi::Value create(const Call& call) {
   return model->lane.run(call.Env(), {parse, [chat](Napi::Env env) { return wrap(env, chat); }});
 }
 
-// (template, JSON of a TemplateInput)
+Napi::Value capabilities(const Call& call) {
+  return Napi::String::New(call.Env(),
+                           common_chat_templates_get_caps(unwrap<Template>(call[0])->parsed.get()).dump());
+}
+
+common_chat_templates_inputs readInputs(const common_json& request) {
+  common_chat_templates_inputs inputs;
+  inputs.messages = common_chat_msgs_parse_oaicompat(request.at("messages"));
+  inputs.tools = common_chat_tools_parse_oaicompat(request.at("tools"));
+  inputs.tool_choice = common_chat_tool_choice_parse_oaicompat(request.at("toolChoice").get<std::string>());
+  inputs.parallel_tool_calls = request.at("parallelCalls").get<bool>();
+  inputs.enable_thinking = request.at("thinking").get<bool>();
+  inputs.reasoning_format = COMMON_REASONING_FORMAT_AUTO;
+  if (request.contains("schema")) inputs.json_schema = request.at("schema").dump();
+  for (const auto& [name, value] : request.at("variables").items())
+    inputs.chat_template_kwargs[name] = value.dump();
+  return inputs;
+}
+
+template <typename Strings>
+Napi::Array toArray(Napi::Env env, const Strings& strings) {
+  auto list = Napi::Array::New(env);
+  for (const auto& item : strings) list[list.Length()] = item;
+  return list;
+}
+
+// (template, JSON of its inputs): resolves with a NativeRendering.
 Napi::Value render(const Call& call) {
   const auto chat = unwrap<Template>(call[0]);
   const auto model = chat->model.lock();
   if (!model) throw Failure("DISPOSED", "The Model was disposed");
-  const auto prompt = std::make_shared<std::string>();
-  const auto apply = [model, chat, prompt, json = text(call[1])] {
+  const auto format = std::make_shared<ReplyFormat>();
+  const auto apply = [model, chat, format, json = text(call[1])] {
     return asTemplateWork([&] {
-      const auto request = common_json::parse(json);
-      common_chat_templates_inputs inputs;
+      auto inputs = readInputs(common_json::parse(json));
       inputs.use_jinja = chat->isJinja;
-      inputs.messages = common_chat_msgs_parse_oaicompat(request.at("messages"));
-      for (const auto& [name, value] : request.at("variables").items()) {
-        inputs.chat_template_kwargs[name] = value.dump();
+      auto& params = format->params = common_chat_templates_apply(chat->parsed.get(), inputs);
+      format->parser = common_chat_parser_params(params);
+      format->parser.parser = std::move(params.parser);
+      format->grammarCoversHeader = chat->isJinja && !params.grammar.empty();
+      if (params.grammar.empty() && !inputs.json_schema.empty()) {
+        params.grammar = json_schema_to_grammar(common_json::parse(inputs.json_schema));
       }
-      const auto params = common_chat_templates_apply(chat->parsed.get(), inputs);
-      auto rendering = common_json::object();
-      rendering["prompt"] = params.prompt.str();
-      rendering["replyHeader"] = params.generation_prompt;
-      *prompt = rendering.dump_safe();
     });
   };
-  return model->lane.run(call.Env(),
-                         {apply, [prompt](Napi::Env env) { return Napi::String::New(env, *prompt); }});
+  const auto result = [format](Napi::Env env) {
+    auto& params = format->params;
+    auto rendering = Napi::Object::New(env);
+    rendering["prompt"] = std::exchange(params.prompt, {}).str();
+    rendering["replyHeader"] = params.generation_prompt;
+    rendering["constrained"] = !params.grammar.empty();
+    rendering["reasons"] = params.supports_thinking;
+    rendering["preserved"] = toArray(env, params.preserved_tokens);
+    rendering["stops"] = toArray(env, params.additional_stops);
+    rendering["handle"] = wrap(env, format);
+    return rendering;
+  };
+  return model->lane.run(call.Env(), {apply, result});
+}
+
+// (format, text, isPartial): the message in OpenAI's JSON.
+Napi::Value parseReply(const Call& call) {
+  const auto message = common_chat_parse(common_chat_input(text(call[1])), flag(call[2]),
+                                         unwrap<ReplyFormat>(call[0])->parser);
+  return Napi::String::New(call.Env(), message.to_json_oaicompat().dump_safe());
 }
 
 Napi::Value builtInNames(const Call& call) {
   std::vector<const char*> names(llama_chat_builtin_templates(nullptr, 0));
   llama_chat_builtin_templates(names.data(), names.size());
-  auto list = Napi::Array::New(call.Env());
-  for (uint32_t i = 0; i < names.size(); ++i) list[i] = names[i];
-  return list;
+  return toArray(call.Env(), names);
 }
 
 // (format, milliseconds since 1970): strftime in local time, as templates expect.
@@ -84,8 +125,10 @@ Napi::Value formatTime(const Call& call) {
 
 void defineTemplate(Napi::Object exports) {
   define(exports, "templateCreate", create);
+  define(exports, "templateCapabilities", capabilities);
   define(exports, "templateRender", render);
   define(exports, "templateBuiltInNames", builtInNames);
+  define(exports, "parseReply", parseReply);
   define(exports, "formatTime", formatTime);
 }
 

@@ -9,7 +9,7 @@ import { vendorLlamaCpp } from "./vendor";
 const inRoot = (...paths: string[]): string[] => paths.map((path) => join(root, path));
 
 function buildAddon(): void {
-  const inputs = inRoot("CMakeLists.txt", "native", "vendor/llama.cpp/.git/kvchat.stamp");
+  const inputs = inRoot("CMakeLists.txt", "cmake", "native", "vendor/llama.cpp/.git/kvchat.stamp");
   whenChanged(join(root, "build/addon.stamp"), inputs, () => {
     announce("building the addon (minutes the first time)");
     const cmakeJs = packageFile("cmake-js", "bin/cmake-js");

@@ -3,16 +3,21 @@ export type ErrorCode =
   | "ADDON_MISSING"
   | "BUSY"
   | "CACHE_FULL"
+  | "CONFLICT"
   | "CONTEXT_OVERFLOW"
+  | "DAMAGED"
   | "DISPOSED"
   | "DOWNLOAD_FAILED"
   | "INVALID_ARGUMENT"
   | "INVALID_MODEL"
+  | "INVALID_OUTPUT"
   | "INVALID_STATE"
   | "NATIVE_FAILURE"
   | "NOT_FOUND"
   | "OUT_OF_MEMORY"
   | "QUEUE_FULL"
+  | "REMOTE_FAILED"
+  | "STORE_FAILED"
   | "TEMPLATE_ERROR"
   | "UNSUPPORTED";
 
@@ -43,4 +48,8 @@ export function contextOverflow(what: string, tokens: number, contextSize: numbe
     `${what} takes ${tokens} tokens, which leaves no room for a reply in a window of ${contextSize}. ` +
       "Shorten it or raise contextSize.",
   );
+}
+
+export function disposed(): KvchatError {
+  return new KvchatError("DISPOSED", "The engine was disposed");
 }

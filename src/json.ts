@@ -1,3 +1,4 @@
+import { KvchatError } from "./errors";
 import { invalid } from "./expect";
 
 export type Json = null | boolean | number | string | readonly Json[] | JsonObject;
@@ -17,4 +18,13 @@ export function frozenJson<T extends Json>(value: T, name: string, depth: number
   }
   const entries = Object.entries(value).filter(([, item]) => item !== undefined);
   return Object.freeze(Object.fromEntries(entries.map(([key, item]) => [key, copy(item)]))) as T;
+}
+
+/** Also takes a byte order mark, as Windows editors write. */
+export function parseJson<T>(text: string, name: string): T {
+  try {
+    return JSON.parse(text.trim());
+  } catch (cause) {
+    throw new KvchatError("INVALID_ARGUMENT", `${name} is not JSON: ${(cause as Error).message}`, { cause });
+  }
 }

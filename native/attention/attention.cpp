@@ -3,8 +3,6 @@
 
 #include "attention.h"
 
-#include <type_traits>
-
 #include "lanes.h"
 
 #ifndef KVCHAT_HAS_LANES

@@ -1,7 +1,10 @@
 #pragma once
 
-// The vector operations of the kernel. Arithmetic and exp come from ggml; this adds, per instruction
-// set, the few that ggml has no portable name for.
+// The vector operations of the kernel. On x86, arithmetic and exp come from ggml; this adds, per
+// instruction set, those that ggml has no portable name for.
+
+#include <initializer_list>
+#include <type_traits>
 
 #include "ggml-cpu-impl.h"
 #include "quants.h"
@@ -13,7 +16,7 @@
 #elif defined(__AVX2__) && !defined(__AVX512F__) && \
     (defined(_MSC_VER) || (defined(__FMA__) && defined(__F16C__)))
 #define KVCHAT_AVX2
-#elif defined(__aarch64__) && defined(__ARM_NEON) && defined(__ARM_FEATURE_FMA) && !defined(__ARM_FEATURE_SVE)
+#elif defined(__aarch64__) && defined(__ARM_NEON)
 #define KVCHAT_NEON
 #endif
 
@@ -31,6 +34,8 @@
 // Internal linkage: each CPU variant of ggml compiles its own copy with other instructions.
 namespace {
 
+#ifndef KVCHAT_NEON
+
 using Vec = GGML_F32_VEC;
 constexpr int kLanes = GGML_F32_EPR;
 
@@ -40,6 +45,9 @@ KVCHAT_INLINE void store(float* p, Vec v) { GGML_F32_VEC_STORE(p, v); }
 KVCHAT_INLINE Vec add(Vec a, Vec b) { return GGML_F32_VEC_ADD(a, b); }
 KVCHAT_INLINE Vec mul(Vec a, Vec b) { return GGML_F32_VEC_MUL(a, b); }
 KVCHAT_INLINE Vec mulAdd(Vec sum, Vec a, Vec b) { return GGML_F32_VEC_FMA(sum, a, b); }
+KVCHAT_INLINE Vec exponential(Vec x) { return ggml_v_expf(x); }
+
+#endif
 
 #if defined(KVCHAT_AVX512)
 
@@ -87,7 +95,26 @@ KVCHAT_INLINE Vec pairSums(Vec a, Vec b) {
 
 #else
 
+// Where SVE exists, ggml's names mean its vectors, which cannot be kept in arrays.
+using Vec = float32x4_t;
+constexpr int kLanes = 4;
 constexpr int kRegisters = 32;
+KVCHAT_INLINE Vec splat(float x) { return vdupq_n_f32(x); }
+KVCHAT_INLINE Vec load(const float* p) { return vld1q_f32(p); }
+KVCHAT_INLINE void store(float* p, Vec v) { vst1q_f32(p, v); }
+KVCHAT_INLINE Vec add(Vec a, Vec b) { return vaddq_f32(a, b); }
+KVCHAT_INLINE Vec mul(Vec a, Vec b) { return vmulq_f32(a, b); }
+KVCHAT_INLINE Vec mulAdd(Vec sum, Vec a, Vec b) { return vfmaq_f32(sum, a, b); }
+// 2^n times a Taylor series of the remainder. At the lower bound 2^n has the bits of zero.
+KVCHAT_INLINE Vec exponential(Vec x) {
+  x = vminq_f32(vmaxq_f32(x, splat(-88)), splat(88));
+  const Vec n = vrndnq_f32(mul(x, splat(1.44269504f)));
+  const Vec rest = mulAdd(x, n, splat(-0.693147181f));
+  Vec series = splat(1.0f / 720);
+  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = mulAdd(splat(term), series, rest);
+  return mul(series, vreinterpretq_f32_s32(vshlq_n_s32(vaddq_s32(vcvtq_s32_f32(n), vdupq_n_s32(127)), 23)));
+}
 KVCHAT_INLINE Vec sub(Vec a, Vec b) { return vsubq_f32(a, b); }
 KVCHAT_INLINE Vec divide(Vec a, Vec b) { return vdivq_f32(a, b); }
 KVCHAT_INLINE Vec larger(Vec a, Vec b) { return vmaxq_f32(a, b); }
@@ -123,7 +150,7 @@ KVCHAT_INLINE Vec laneSums(const Vec* vectors) {
 
 // cap × tanh(x)
 KVCHAT_INLINE Vec softCap(Vec x, float cap) {
-  return sub(splat(cap), divide(splat(2 * cap), add(ggml_v_expf(add(x, x)), splat(1))));
+  return sub(splat(cap), divide(splat(2 * cap), add(exponential(add(x, x)), splat(1))));
 }
 
 constexpr int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -77,7 +77,7 @@ class NarrowLayout {
     for (int c = 0; c < tile.count; c += kLanes) largest = larger(largest, load(scores + c));
     const float maximum = largestLane(largest);
     for (int c = 0; c < tile.count; c += kLanes) {
-      const Vec weight = ggml_v_expf(sub(load(scores + c), splat(maximum)));
+      const Vec weight = exponential(sub(load(scores + c), splat(maximum)));
       store(scores + c, weight);
       total = add(total, weight);
     }

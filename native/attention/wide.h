@@ -121,11 +121,11 @@ class WideLayout {
       Vec maximum = previous, total = splat(0);
       for (int c = 0; c < cells; ++c) maximum = larger(maximum, load(column + c * kWidth));
       for (int c = 0; c < cells; ++c) {
-        const Vec weight = ggml_v_expf(sub(load(column + c * kWidth), maximum));
+        const Vec weight = exponential(sub(load(column + c * kWidth), maximum));
         store(column + c * kWidth, weight);
         total = add(total, weight);
       }
-      decay[v] = ggml_v_expf(sub(previous, maximum));
+      decay[v] = exponential(sub(previous, maximum));
       store(partial_.maximum + row, maximum);
       store(partial_.total + row, mulAdd(total, load(partial_.total + row), decay[v]));
     }

@@ -25,11 +25,14 @@ export class Cells {
   async saveSegment(sequence: number, tokens: Int32Array, start: number, end: number): Promise<Segment> {
     this.context.copy(sequence, this.#staging, start, end);
     this.dropRecurrentState(this.#staging);
-    try {
-      return { start, tokens: tokens.slice(start, end), state: await this.context.save(this.#staging) };
-    } finally {
-      this.context.remove(this.#staging);
-    }
+    return { start, tokens: tokens.slice(start, end), state: await this.#saveStaged() };
+  }
+
+  /** A copy of the segment that holds nothing from `end` on. */
+  async shortenSegment({ start, tokens, state }: Segment, end: number): Promise<Segment> {
+    await this.context.restore(this.#staging, state);
+    this.context.remove(this.#staging, end);
+    return { start, tokens: tokens.slice(0, end - start), state: await this.#saveStaged() };
   }
 
   /** Adds the segment's positions from `from` up to `to`. */
@@ -50,5 +53,9 @@ export class Cells {
     this.context.remove(sequence);
     this.context.copy(this.#staging, sequence);
     this.context.remove(this.#staging);
+  }
+
+  #saveStaged(): Promise<Uint8Array> {
+    return this.context.save(this.#staging).finally(() => this.context.remove(this.#staging));
   }
 }

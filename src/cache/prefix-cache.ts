@@ -3,7 +3,7 @@ import type { Context } from "../native/context";
 import { type Prompt, type Scoped, shareableLength } from "../prompt/prompt";
 import { Cells, SPARE_SEQUENCES } from "./cells";
 import { type Memory, type Plan, planReuse } from "./plan";
-import { SegmentTree, type StoredPath } from "./segment-tree";
+import { type Segment, SegmentTree, type StoredPath } from "./segment-tree";
 import { planShift, type Shift } from "./shift";
 
 /** The most tokens in a segment. The pool has this many spare cells, to stage one in. */
@@ -75,6 +75,12 @@ export class PrefixCache {
     return this.#match(wanted, limit);
   }
 
+  /** How many of the tokens are in either tier, checkpoints aside. It may be called during a decode. */
+  heldLength(wanted: Scoped): number {
+    const live = this.#sequences.map(({ contents, length }) => shareableLength(contents, length, wanted));
+    return Math.max(this.ram.find(wanted, wanted.tokens.length).length, ...live);
+  }
+
   /** Undefined when borrowed sequences leave too little room. At least one must be unborrowed. */
   async borrow(wanted: Prompt, limit: number): Promise<Lease | undefined> {
     const match = this.#match(wanted, limit);
@@ -102,29 +108,31 @@ export class PrefixCache {
     sequence.lastUsed = ++this.#clock;
   }
 
-  /** Copies to the RAM tier what it lacks of the sequence, with a checkpoint where one is needed. */
-  async store({ id, contents, length }: Sequence, budget: number = this.ram.budget): Promise<void> {
-    const stored = this.ram.find(contents, length);
-    this.ram.touch(stored);
-    let bytes = stored.segments.reduce((sum, { state }) => sum + state.byteLength, 0);
-    try {
-      for (let start = stored.length; start < length; ) {
-        if (bytes >= budget) return;
-        const end = Math.min(
-          start + SEGMENT_TOKENS,
-          length,
-          start < contents.headLength ? contents.headLength : length,
-        );
-        const segment = await this.#cells.saveSegment(id, contents.tokens, start, end);
-        this.ram.addSegment(contents, segment);
-        bytes += segment.state.byteLength;
-        start = end;
-      }
-      if (!this.needsCheckpoints || length === (stored.checkpoint?.position ?? 0) || bytes >= budget) return;
-      this.ram.addCheckpoint(contents, await this.#cells.saveCheckpoint(id, length));
-    } catch {
-      // No memory for the copy, or a shift not yet applied: the tokens are evaluated again when needed.
+  /** Copies to the RAM tier what it lacks of the sequence, as far as its budget goes. */
+  async store(sequence: Sequence): Promise<void> {
+    while (await this.#storeNext(sequence, sequence.length, this.ram.budget));
+  }
+
+  /** Copies one more part of the first `limit` tokens from live cells. False when there is none. */
+  async storeNextOf(wanted: Scoped, limit: number): Promise<boolean> {
+    for (const sequence of this.#sequences) {
+      const common = Math.min(shareableLength(sequence.contents, sequence.length, wanted), limit);
+      if (await this.#storeNext({ ...sequence, contents: wanted }, common, Infinity)) return true;
     }
+    return false;
+  }
+
+  shortened(segment: Segment, end: number): Promise<Segment> {
+    return this.#withRoom(() => this.#cells.shortenSegment(segment, end));
+  }
+
+  /** Loads what the RAM tier has of a prompt into live cells, if a sequence is free. */
+  async makeLive(wanted: Prompt): Promise<void> {
+    const lease =
+      this.#sequences.some(({ borrowed }) => !borrowed) && (await this.borrow(wanted, wanted.tokens.length));
+    if (!lease) return;
+    lease.sequence.settled = lease.sequence.length;
+    this.giveBack(lease.sequence);
   }
 
   /** Frees the cells of the least recently used sequence that is not borrowed. False if there is none. */
@@ -189,7 +197,27 @@ export class PrefixCache {
     if (fromCheckpoint) await this.#withRoom(() => this.#cells.loadCheckpoint(sequence.id, stored.checkpoint!));
   }
 
-  async #withRoom(load: () => Promise<void>): Promise<void> {
+  /** The next segment of the first `end` tokens, or the checkpoint if they are all of the sequence. */
+  async #storeNext({ id, contents, length }: Sequence, end: number, budget: number): Promise<boolean> {
+    const before = this.ram.find(contents, end);
+    this.ram.touch(before);
+    const start = before.length;
+    const lacksCheckpoint = this.needsCheckpoints && end === length && end > (before.checkpoint?.position ?? 0);
+    if (before.segments.reduce((sum, { state }) => sum + state.byteLength, 0) >= budget) return false;
+    try {
+      if (start < end) {
+        const next = Math.min(start + SEGMENT_TOKENS, end, start < contents.headLength ? contents.headLength : end);
+        this.ram.addSegment(contents, await this.#cells.saveSegment(id, contents.tokens, start, next));
+        return this.ram.find(contents, end).length > start;
+      }
+      if (lacksCheckpoint) this.ram.addCheckpoint(contents, await this.#cells.saveCheckpoint(id, length));
+    } catch {
+      // No memory for the copy, or a shift not yet applied: the tokens are evaluated again when needed.
+    }
+    return false;
+  }
+
+  async #withRoom<T>(load: () => Promise<T>): Promise<T> {
     for (;;) {
       try {
         return await load();

@@ -1,4 +1,4 @@
-import { createHash } from "node:crypto";
+import { digest } from "../digest";
 import { Lru } from "../lru";
 import { commonLength, type Scoped } from "../prompt/prompt";
 
@@ -68,13 +68,21 @@ export class SegmentTree {
     for (const segment of segments.toReversed()) this.#recency.get(segment as Node);
   }
 
-  /** Does nothing unless the stored path of `owner`'s tokens ends exactly where the segment starts. */
-  addSegment(owner: Scoped, segment: Segment): void {
-    const { nodes, length } = this.#walk(owner, segment.start + 1);
-    if (length !== segment.start) return;
+  /** Adds the part of the segment that continues the stored path of `owner`'s tokens, if any. */
+  addSegment(owner: Scoped, { start, tokens, state }: Segment): void {
+    const end = start + tokens.length;
+    const { nodes, length } = this.#walk(owner, Math.min(end, owner.tokens.length));
+    const continues = length >= start && length < end && tokens[length - start] === owner.tokens[length];
+    if (!continues || (length < owner.headLength && end > owner.headLength)) return;
     const siblings = nodes.at(-1)?.children ?? this.#roots;
     const key = keyAt(owner, length);
-    const node: Node = { ...segment, children: new Map(), checkpoints: new Map() };
+    const node: Node = {
+      start: length,
+      tokens: tokens.subarray(length - start),
+      state,
+      children: new Map(),
+      checkpoints: new Map(),
+    };
     siblings.set(key, node);
     this.#admit(node, () => siblings.delete(key), [...nodes, node]);
   }
@@ -88,14 +96,15 @@ export class SegmentTree {
     this.#admit(checkpoint, () => checkpoints.delete(length), nodes);
   }
 
-  /** Evicts nothing until `work` is done, so that what it adds is still there for it to use. */
+  /** Lets the tier pass its budget until `work` is done, so that what it adds is still there for it to use. */
   async holding<T>(work: () => Promise<T>): Promise<T> {
     this.#holds++;
     try {
       return await work();
     } finally {
       this.#holds--;
-      this.#trim();
+      // Holds may overlap without end, and what the others added is the last to go.
+      this.#recency.trim((unlink) => unlink());
     }
   }
 
@@ -107,10 +116,6 @@ export class SegmentTree {
     const tokenBytes = "tokens" in entry ? entry.tokens.byteLength : 0;
     this.#recency.add(entry, unlink, entry.state.byteLength + tokenBytes + ENTRY_OVERHEAD);
     this.touch({ segments: path, length: 0, checkpoint: undefined });
-    this.#trim();
-  }
-
-  #trim(): void {
     if (this.#holds === 0) this.#recency.trim((unlink) => unlink());
   }
 
@@ -130,5 +135,5 @@ export class SegmentTree {
 
 function keyAt({ tokens, headLength, scope }: Scoped, position: number): string {
   if (position >= headLength) return `${position} ${tokens[position]} ${scope}`;
-  return position > 0 ? `${position}` : createHash("sha256").update(tokens.subarray(0, headLength)).digest("base64");
+  return position > 0 ? `${position}` : digest(tokens.subarray(0, headLength));
 }

@@ -17,7 +17,7 @@ export interface ChangeJson {
   head?: string | null;
 }
 
-const STOP_REASONS: readonly StopReason[] = ["end", "stopString", "maxTokens", "contextFull", "aborted"];
+const STOP_REASONS: readonly StopReason[] = ["end", "stopString", "maxTokens", "contextFull", "aborted", "toolCalls"];
 
 export function writeChange({ added, windows, ...rest }: Change): ChangeJson {
   const messages = added?.map(({ message, parent }) => {

@@ -1,50 +1,42 @@
 import { randomUUID } from "node:crypto";
-import type { Engine, GenerationOptions } from "../engine/engine";
-import { checkGenerationOptions, generationOptionNames, MAX_MESSAGE_LENGTH } from "../engine/generation-options";
+import type { Engine, PromptRequest, ToolCall } from "../engine/engine";
+import { MAX_MESSAGE_LENGTH } from "../engine/generation-options";
 import { KvchatError } from "../errors";
-import {
-  expectArray,
-  expectFunction,
-  expectNumber,
-  expectObject,
-  expectOptions,
-  expectString,
-  invalid,
-} from "../expect";
-import { frozenJson, type JsonObject } from "../json";
+import { expectArray, expectObject, expectOptions, expectString } from "../expect";
+import { type JsonObject, parseJson } from "../json";
 import { breather, onAbort, Serial } from "../lifetime";
-import type { WindowPolicy } from "../window/policy";
-import type { Setting } from "../window/selector";
-import { truncateHead } from "../window/truncate-head";
-import { type ChangeJson, readChange, writeChange } from "./change-json";
-import { type Branch, type Change, chain, History } from "./history";
+import { readSnapshot, writeSnapshot } from "../snapshot/snapshot-file";
+import { unansweredCalls } from "../tools/calls";
+import type { Schema, ValueOf } from "../tools/schema";
+import { compose } from "../window/compose";
+import { requestOf, type Setting } from "../window/selector";
+import { type Behaviour, behaviourNames, settingFor } from "./behaviour";
+import { type Branch, type Change, chain } from "./history";
+import { Journal, type StoreLocation } from "./journal";
 import { Lookahead } from "./lookahead";
-import { createMessage, type Message, type MessageInput, readMessageInput } from "./message";
+import { type Message, type MessageInput, measureMessage, readMessageInput } from "./message";
+import { type Placement, placeAnswers, placeAtEnd, placeEdit, placeRegeneration, type ToolAnswer } from "./placement";
 import { Reply } from "./reply";
-import { runTurn, type TurnInput } from "./turn";
+import { type ReplyOptions, readReplyOptions, type SendOptions } from "./send-options";
+import { type ConversationJson, Transcript } from "./transcript";
+import { Turn } from "./turn";
 
-export interface ConversationOptions {
+export interface ConversationOptions extends Behaviour {
   system?: string;
   /** Whose conversation this is. Past the system prompt, cached tokens are shared only within an owner. */
   owner?: string;
-  /** Decides which messages the model sees. Default: `truncateHead()`. */
-  window?: WindowPolicy;
   state?: JsonObject;
 }
 
-export interface SendOptions extends GenerationOptions, Pick<MessageInput, "pinned" | "metadata"> {}
-
-export interface ConversationJson extends ChangeJson {
-  version: 1;
-  id: string;
-  createdAt: number;
-  system?: string;
-  owner?: string;
-  state: JsonObject;
+export interface CreateOptions extends ConversationOptions, Pick<StoreLocation, "store"> {
+  /** Default: a random one. */
+  id?: string;
+  /** Starts from a copy of this conversation, such as a fork or a restored snapshot. */
+  from?: Conversation;
 }
 
-const DEFAULT_WINDOW = truncateHead();
-const MAX_OWNER_LENGTH = 512;
+type MaybeSchema = Schema | undefined;
+type ReplyTo<S> = Reply<S extends undefined ? undefined : ValueOf<S>>;
 
 /**
  * A chat whose turns cost only their new tokens. It holds messages and no native resource, so any number
@@ -55,114 +47,149 @@ const MAX_OWNER_LENGTH = 512;
  * const { text } = await chat.send("My order is 1182.");
  */
 export class Conversation {
-  /** The application's own JSON, saved with the conversation and never shown to the model. */
-  state: JsonObject;
-  #id: string = randomUUID();
+  #transcript: Transcript;
   #setting: Setting;
-  readonly #history = new History();
-  readonly #queue = new Serial();
   #lookahead: Lookahead | undefined;
+  #coldReason: string | undefined;
+  readonly #queue = new Serial();
 
   constructor(engine: Engine, options: ConversationOptions = {}) {
-    if (typeof engine?.generate !== "function") throw invalid("an engine (await loadEngine)", "engine", engine);
-    const known = ["system", "owner", "window", "state"] as const;
-    const {
-      system,
-      owner,
-      window = DEFAULT_WINDOW,
-      state = {},
-    } = expectOptions(options, "the conversation options", known);
-    expectFunction(window?.select, "window.select");
-    this.state = structuredClone(frozenJson(expectObject(state, "state"), "state"));
-    this.#setting = {
-      engine,
-      policy: window,
-      memo: new Map(),
-      system: system === undefined ? undefined : expectString(system, "system", MAX_MESSAGE_LENGTH),
-      owner: owner === undefined ? undefined : expectString(owner, "owner", MAX_OWNER_LENGTH),
-      time: Date.now(),
-      ...(window.kv === "shift" && { shiftGroup: this.#id }),
-    };
+    const known = ["system", "owner", "state", ...behaviourNames] as const;
+    const { system, owner, state, ...behaviour } = expectOptions(options, "the conversation options", known);
+    this.#transcript = new Transcript({ system, owner, state });
+    this.#setting = settingFor(engine, this.#transcript, behaviour);
   }
 
-  /** Takes the result of `toJSON`, parsed or as text. Policies are code, so `window` is given again. */
-  static fromJSON(
-    engine: Engine,
-    json: ConversationJson | string,
-    options: Pick<ConversationOptions, "window"> = {},
-  ): Conversation {
-    const saved = expectObject(typeof json === "string" ? parseJson(json) : json, "a saved conversation");
-    if (saved.version !== 1) throw invalid("1", "the version of a saved conversation", saved.version);
-    const { system, owner, state } = saved;
-    const chat = new Conversation(engine, {
-      ...expectOptions(options, "the options", ["window"]),
-      system,
-      owner,
-      state,
-    });
-    chat.#id = expectString(saved.id, "id");
-    chat.#setting = { ...chat.#setting, time: expectNumber(saved.createdAt, "createdAt", 0, 8.64e15) };
-    chat.#history.apply(readChange(saved));
+  /** Takes the result of `toJSON`, parsed or as text. */
+  static fromJSON(engine: Engine, json: ConversationJson | string, behaviour: Behaviour = {}): Conversation {
+    const saved = typeof json === "string" ? parseJson<ConversationJson>(json, "The saved conversation") : json;
+    return new Conversation(engine).#become(Transcript.fromJSON(saved), behaviour);
+  }
+
+  /** A new conversation that is saved to `store` at every change. `CONFLICT` if the id is taken. */
+  static async create(engine: Engine, options: CreateOptions): Promise<Conversation> {
+    const {
+      store,
+      id = randomUUID(),
+      from,
+      system = from?.system,
+      owner = from?.owner,
+      state = from?.state,
+      ...behaviour
+    } = expectObject(options, "the options");
+    const journal = new Journal({ store, id, owner });
+    const transcript = new Transcript({ id, system, owner, state, createdAt: from && from.#transcript.createdAt });
+    const chat = new Conversation(engine).#become(transcript, behaviour);
+    if (from) transcript.history.apply(from.#transcript.history.toChange());
+    await journal.append(transcript.toJSON() as unknown as JsonObject);
+    transcript.journal = journal;
+    return chat;
+  }
+
+  /** `NOT_FOUND` if the store has no such conversation for this owner. */
+  static async open(engine: Engine, options: StoreLocation & Behaviour): Promise<Conversation> {
+    const { store, id, owner, ...behaviour } = expectObject(options, "the options");
+    return new Conversation(engine).#become(await load(new Journal({ store, id, owner })), behaviour);
+  }
+
+  /** Deletes a stored conversation and its private KV segments. Returns whether it existed. */
+  static async delete(engine: Engine, location: StoreLocation): Promise<boolean> {
+    const journal = new Journal(expectOptions(location, "the options", ["store", "id", "owner"]));
+    await engine.state?.forget({ owner: location.owner, cacheKey: location.id });
+    return journal.delete();
+  }
+
+  /** Opens a file from `save`. If its KV state cannot be used, `coldReason` says why and the next turn rebuilds it. */
+  static async restore(engine: Engine, path: string, behaviour: Behaviour = {}): Promise<Conversation> {
+    const { conversation, state } = await readSnapshot(expectString(path, "path"));
+    const chat = new Conversation(engine).#become(await Transcript.fromRecords([conversation], path), behaviour);
+    if (typeof state === "string") chat.#coldReason = state;
+    else if (engine.state === undefined) chat.#coldReason = "This engine holds no KV state";
+    else chat.#coldReason = await engine.state.import(chat.#nextPrompt(), state).catch((error) => error.message);
     return chat;
   }
 
   get id(): string {
-    return this.#id;
+    return this.#transcript.id;
   }
 
   get system(): string | undefined {
-    return this.#setting.system;
+    return this.#transcript.system;
   }
 
   get owner(): string | undefined {
-    return this.#setting.owner;
+    return this.#transcript.owner;
+  }
+
+  /** The application's own JSON, saved with each change and never shown to the model. */
+  get state(): JsonObject {
+    return this.#transcript.state;
+  }
+
+  set state(state: JsonObject) {
+    this.#transcript.state = expectObject(state, "state");
   }
 
   /** The current branch, without the system prompt: frozen, and never shortened by truncation. */
   get messages(): readonly Message[] {
-    return this.#history.messages;
+    return this.#transcript.history.messages;
   }
 
-  send(text: string, options: SendOptions = {}): Reply {
-    return this.#reply(options, (about) => {
-      const input = readMessageInput({ ...about, role: "user", content: text }, "the message");
-      return () => ({ parent: this.#history.head, inputs: [input] });
+  /** The tool calls that wait for `answer`. */
+  get pendingToolCalls(): ToolCall[] {
+    const { history } = this.#transcript;
+    return unansweredCalls(history.view(history.head, []));
+  }
+
+  /** Why `restore` could not use the snapshot's KV state; undefined if it did. */
+  get coldReason(): string | undefined {
+    return this.#coldReason;
+  }
+
+  send<const S extends MaybeSchema = undefined>(text: string, options: SendOptions<S> = {}): ReplyTo<S> {
+    return this.#reply(() => {
+      const { pinned, metadata, ...rest } = expectObject(options, "the reply options");
+      const input = readMessageInput({ role: "user", content: text, pinned, metadata }, "the message");
+      return [rest, () => placeAtEnd(this.#transcript.history, [input])];
     });
   }
 
   /** Answers a changed version of a user's message, on a new branch. */
-  edit(messageId: string, text: string, options: SendOptions = {}): Reply {
-    return this.#reply(options, (about) => () => {
-      const { message, parent } = this.#history.find(messageId);
-      if (message.role !== "user")
-        throw invalid("a user's message (for a reply, use regenerate)", "edit", message.role);
-      const { pinned = message.pinned, metadata = message.metadata } = about;
-      return { parent, inputs: [readMessageInput({ role: "user", content: text, pinned, metadata }, "the message")] };
+  edit<const S extends MaybeSchema = undefined>(
+    messageId: string,
+    text: string,
+    options: SendOptions<S> = {},
+  ): ReplyTo<S> {
+    return this.#reply(() => {
+      const { pinned, metadata, ...rest } = expectObject(options, "the reply options");
+      return [rest, () => placeEdit(this.#transcript.history, messageId, { content: text, pinned, metadata })];
     });
   }
 
   /** Answers the last user message again, on a new branch; or for the first time, after `append`. */
-  regenerate(options: GenerationOptions = {}): Reply {
-    return this.#reply(options, () => () => {
-      const view = this.#history.view(this.#history.head, []);
-      const question = view.at(view.turnStart(view.length));
-      if (question?.role !== "user") throw new KvchatError("INVALID_ARGUMENT", "There is no user message to answer");
-      return { parent: question.id, inputs: [] };
-    });
+  regenerate<const S extends MaybeSchema = undefined>(options: ReplyOptions<S> = {}): ReplyTo<S> {
+    return this.#reply(() => [options, () => placeRegeneration(this.#transcript.history)]);
+  }
+
+  /** Gives the results of all pending tool calls, and lets the model go on. */
+  answer<const S extends MaybeSchema = undefined>(
+    answers: readonly ToolAnswer[],
+    options: ReplyOptions<S> = {},
+  ): ReplyTo<S> {
+    return this.#reply(() => [options, () => placeAnswers(this.#transcript.history, answers)]);
   }
 
   /** Adds messages without generating: all of them, or none. */
   async append(messages: MessageInput | readonly MessageInput[]): Promise<readonly Message[]> {
-    const list = Array.isArray(messages) ? messages : [messages];
-    const inputs = Array.from(expectArray(list, "messages"), (input, i) => readMessageInput(input, `message ${i + 1}`));
+    const list = [...expectArray(Array.isArray(messages) ? messages : [messages], "messages")];
     return this.#change(async () => {
       const added: Message[] = [];
       const breathe = breather();
-      for (const input of inputs) {
-        added.push(createMessage({ ...input, tokens: await this.#setting.engine.countTokens(input.content) }));
+      for (const [index, input] of list.entries()) {
+        added.push(await measureMessage(this.#setting.engine, readMessageInput(input, `message ${index + 1}`)));
         await breathe();
       }
-      await this.#commit(chain(this.#history.head, added));
+      await this.#transcript.commit(chain(placeAtEnd(this.#transcript.history, added).parent, added));
       return added;
     });
   }
@@ -179,95 +206,121 @@ export class Conversation {
 
   /** Forgets every message on every branch. The system prompt and `state` stay. */
   clear(): Promise<void> {
-    return this.#change(() => this.#commit({ clear: true, head: null }));
+    return this.#change(async () => {
+      await this.#transcript.commit({ clear: true, head: null });
+      await this.#setting.engine.state?.forget(this.#setting);
+    });
   }
 
   /** Every line that the conversation has taken; edits and regenerations lose nothing. */
   branches(): Branch[] {
-    return this.#history.branches();
+    return this.#transcript.history.branches();
   }
 
   /** Goes on from any message on any branch, or from before the first with `null`. */
   checkout(messageId: string | null): Promise<void> {
-    return this.#change(async () =>
-      this.#commit({ head: messageId === null ? null : this.#history.find(messageId).message.id }),
-    );
-  }
-
-  /** An independent copy of the finished turns, which shares their cached tokens. */
-  fork(): Conversation {
-    const { engine, system, owner, policy } = this.#setting;
-    const copy = new Conversation(engine, { system, owner, window: policy, state: this.state });
-    copy.#setting = { ...this.#setting, memo: new Map() };
-    copy.#history.apply(this.#history.toChange());
-    return copy;
-  }
-
-  toJSON(): ConversationJson {
-    const { system, owner, time } = this.#setting;
-    const state = frozenJson(expectObject(this.state, "state"), "state");
-    return {
-      version: 1,
-      id: this.#id,
-      createdAt: time,
-      system,
-      owner,
-      state,
-      ...writeChange(this.#history.toChange()),
-    };
-  }
-
-  /** `plan` runs at the call, and what it returns when the turn's time has come. */
-  #reply(
-    options: SendOptions,
-    plan: (about: Pick<MessageInput, "pinned" | "metadata">) => () => Pick<TurnInput, "parent" | "inputs">,
-  ): Reply {
-    const startedAt = performance.now();
-    return new Reply(async (emit, signal, abort) => {
-      const known = [...generationOptionNames, "pinned", "metadata"] as const;
-      const { pinned, metadata, ...generation } = expectOptions(options, "the reply options", known);
-      checkGenerationOptions(generation);
-      const place = plan({ pinned, metadata });
-      const stopListening = onAbort(generation.signal, () => queueMicrotask(abort));
-      return this.#change(async () => {
-        const turn = { ...place(), options: { ...generation, signal }, emit, startedAt };
-        const { change, result } = await runTurn(this.#setting, this.#history, turn);
-        await this.#commit(change);
-        this.#lookAhead().startWhenIdle();
-        return result;
-      }).finally(stopListening);
+    return this.#change(async () => {
+      await this.#transcript.commit({
+        head: messageId === null ? null : this.#transcript.history.find(messageId).message.id,
+      });
     });
   }
 
+  /** An independent copy of the finished turns, which shares their cached tokens. It is in no store. */
+  fork(): Conversation {
+    const { system, owner, state, createdAt, history } = this.#transcript;
+    const copy = new Conversation(this.#setting.engine);
+    copy.#transcript = new Transcript({ system, owner, state, createdAt });
+    copy.#transcript.history.apply(history.toChange());
+    copy.#setting = { ...this.#setting, memo: new Map(), cacheKey: copy.id };
+    return copy;
+  }
+
+  /** Writes one file with the finished turns and their KV state. The old file stays until the new one is whole. */
+  async save(path: string): Promise<void> {
+    expectString(path, "path");
+    await this.#queue.drained();
+    const [json, prompt] = [this.toJSON(), this.#nextPrompt()];
+    // The messages matter; they are saved even if the engine is gone.
+    await writeSnapshot(path, json, await this.#setting.engine.state?.export(prompt).catch(() => undefined));
+  }
+
+  /** Stores `state` now, instead of with the next change. */
+  saveState(): Promise<void> {
+    return this.#queue.run(() => this.#transcript.commit({}));
+  }
+
+  /** Catches up with the store, as after `CONFLICT`. */
+  reload(): Promise<void> {
+    return this.#change(async () => {
+      const { journal } = this.#transcript;
+      if (journal === undefined) throw new KvchatError("INVALID_ARGUMENT", "The conversation is in no store");
+      const { policy: window, tools, reasoning } = this.#setting;
+      this.#become(await load(journal), { window, tools, reasoning });
+    });
+  }
+
+  toJSON(): ConversationJson {
+    return this.#transcript.toJSON();
+  }
+
+  #become(transcript: Transcript, behaviour: Behaviour): this {
+    this.#transcript = transcript;
+    this.#setting = settingFor(
+      this.#setting.engine,
+      transcript,
+      expectOptions(behaviour, "the options", behaviourNames),
+    );
+    return this;
+  }
+
+  /** `prepare` runs at the call, and the function that it returns when the turn's time has come. */
+  #reply<Value>(prepare: () => [ReplyOptions<MaybeSchema>, () => Placement]): Reply<Value> {
+    const startedAt = performance.now();
+    return new Reply<unknown>(async (emit, controller) => {
+      const [given, place] = prepare();
+      const options = readReplyOptions(given, this.#setting.tools);
+      const stopListening = onAbort(options.generation.signal, () => controller.abort());
+      return this.#change(async () => {
+        this.#transcript.checkState();
+        const input = { ...place(), ...options, signal: controller.signal, emit, startedAt };
+        const { change, result } = await new Turn(this.#setting, this.#transcript.history, input).run();
+        await this.#transcript.commit(change);
+        this.#lookAhead().startWhenIdle();
+        return result;
+      }).finally(stopListening);
+    }) as Reply<Value>;
+  }
+
   #change<T>(task: () => Promise<T>): Promise<T> {
-    const cancelLookahead = (): void => {
+    return this.#queue.run(() => {
       this.#lookahead?.cancel();
       this.#lookahead = undefined;
-    };
-    return this.#queue.run(() => {
-      cancelLookahead();
       return task();
     });
   }
 
-  async #commit(change: Change): Promise<void> {
-    this.#history.apply(change);
+  #lookAhead(): Lookahead {
+    const commit = (change: Change, signal: AbortSignal): Promise<void> =>
+      this.#queue.run(async () => (signal.aborted ? undefined : this.#transcript.commit(change, { withState: false })));
+    this.#lookahead ??= new Lookahead(this.#setting, this.#transcript.history, commit);
+    return this.#lookahead;
   }
 
-  #lookAhead(): Lookahead {
-    this.#lookahead ??= new Lookahead(this.#setting, this.#history, (change, signal) =>
-      this.#queue.run(async () => (signal.aborted ? undefined : this.#commit(change))),
-    );
-    return this.#lookahead;
+  /** The prompt up to where the next message's text will go. */
+  #nextPrompt(): PromptRequest {
+    const { history } = this.#transcript;
+    return {
+      ...requestOf(this.#setting, compose(history.view(history.head, []), history.windowAt(history.head))),
+      draft: "",
+    };
   }
 }
 
-function parseJson(text: string): ConversationJson {
-  try {
-    return JSON.parse(text.replace(/^\uFEFF/, ""));
-  } catch (cause) {
-    throw new KvchatError("INVALID_ARGUMENT", `The saved conversation is not JSON: ${(cause as Error).message}`, {
-      cause,
-    });
-  }
+async function load(journal: Journal): Promise<Transcript> {
+  const transcript = await journal.read((records) =>
+    Transcript.fromRecords(records, `The stored conversation ${JSON.stringify(journal.key.id)}`),
+  );
+  transcript.journal = journal;
+  return transcript;
 }

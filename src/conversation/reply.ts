@@ -1,4 +1,4 @@
-import type { ReplyEvent, StopReason, Usage } from "../engine/engine";
+import type { ReplyEvent, StopReason, TokenLogprob, ToolCall, Usage } from "../engine/engine";
 import { type Deferred, defer } from "../lifetime";
 import type { Message, Timings } from "./message";
 
@@ -12,13 +12,22 @@ export interface WindowReport {
   recalled: readonly Message[];
 }
 
-export interface ReplyResult {
+export interface ReplyResult<Value = undefined> {
+  /** The text of all steps, as it was streamed. */
   text: string;
+  reasoning: string;
+  /** With a schema, the validated value; undefined if the reply was cut short, as `stopReason` then says. */
+  value: Value | undefined;
+  /** The calls that wait for `answer`. */
+  toolCalls: ToolCall[];
+  logprobs?: TokenLogprob[];
   stopReason: StopReason;
+  /** The sum of `steps`, which has an entry for each time that the model ran. */
   usage: Usage;
+  steps: Usage[];
   timings: Timings;
   window: WindowReport;
-  /** The reply as the history holds it. */
+  /** The last reply, as the history holds it. */
   message: Message;
 }
 
@@ -31,7 +40,7 @@ export interface ReplyResult {
  * for await (const text of reply) process.stdout.write(text);
  * const { usage } = await reply;
  */
-export class Reply<Result = ReplyResult> implements Promise<Result>, AsyncIterable<string> {
+export class Reply<Value = undefined, Result = ReplyResult<Value>> implements Promise<Result>, AsyncIterable<string> {
   readonly [Symbol.toStringTag]: string = "Reply";
   readonly #events: ReplyEvent[] = [];
   readonly #controller = new AbortController();
@@ -39,12 +48,12 @@ export class Reply<Result = ReplyResult> implements Promise<Result>, AsyncIterab
   #settled = false;
   #change: Deferred<void> | undefined;
 
-  constructor(run: (emit: (event: ReplyEvent) => void, signal: AbortSignal, abort: () => void) => Promise<Result>) {
+  constructor(run: (emit: (event: ReplyEvent) => void, controller: AbortController) => Promise<Result>) {
     const emit = (event: ReplyEvent): void => {
       this.#events.push(event);
       this.#notify();
     };
-    this.#result = run(emit, this.#controller.signal, () => this.abort()).finally(() => {
+    this.#result = run(emit, this.#controller).finally(() => {
       this.#settled = true;
       this.#notify();
     });

@@ -1,71 +1,170 @@
-import type { Generation, GenerationOptions, ReplyEvent } from "../engine/engine";
-import { type Setting, WindowSelector } from "../window/selector";
+import { addUsage, emptyUsage, type Generation, type ReplyEvent, type ToolCall } from "../engine/engine";
+import { KvchatError } from "../errors";
+import { unansweredCalls } from "../tools/calls";
+import { runCall } from "../tools/run-calls";
+import type { Window } from "../window/policy";
+import { type Selection, type Setting, WindowSelector } from "../window/selector";
 import { type Change, chain, type History } from "./history";
-import { createMessage, type MessageInput, type Timings } from "./message";
+import { createMessage, type Message, type MessageInput, measureMessage, type Timings } from "./message";
 import type { ReplyResult } from "./reply";
+import type { TurnOptions } from "./send-options";
 
-export interface TurnInput {
+export interface TurnInput extends TurnOptions {
   /** The message that the turn follows. */
   parent: string | null;
   /** What the turn adds before its reply. */
   inputs: readonly MessageInput[];
-  options: GenerationOptions & { signal: AbortSignal };
+  signal: AbortSignal;
   emit(event: ReplyEvent): void;
   /** `performance.now()` at the call. */
   startedAt: number;
 }
 
-/** Runs one turn and returns its change to the history, which it leaves as it is. */
-export async function runTurn(
-  setting: Setting,
-  history: History,
-  { parent, inputs, options, emit, startedAt }: TurnInput,
-): Promise<{ change: Change; result: ReplyResult }> {
-  const { engine } = setting;
-  const added = [];
-  for (const input of inputs) added.push(createMessage({ ...input, tokens: await engine.countTokens(input.content) }));
-  const view = history.view(parent, added);
-  const before = history.windowAt(parent);
-  const selector = new WindowSelector(setting, view, options.signal);
-  const reserved = options.prefix ? await engine.countTokens(options.prefix) : 0;
-
-  let selection = await selector.select(before, { reserved, maxTokens: options.maxTokens });
-  const generation = await engine.generate(selection.request, options, {
-    onEvent: emit,
-    async shorten(replyTokens) {
-      const shorter = await selector.shorten(selection, replyTokens);
-      selection = shorter ?? selection;
-      return shorter?.request;
-    },
-  });
-
-  const { text, stopReason, usage, tokenIds } = generation;
-  const timings = timingsOf(generation, startedAt);
-  const tokens = tokenIds?.length ?? usage.generatedTokens;
-  const message = createMessage({ role: "assistant", content: text, tokens, stopReason, timings, tokenIds });
-  const { recalled: _, ...kept } = selection.window;
-  const changed = selection.changedFrom(before) || before.reported !== kept.start;
-  const question = view.at(view.turnStart(view.length));
-  const windows = changed && question ? [{ at: question.id, window: { ...kept, reported: kept.start } }] : [];
-  const window = {
-    tokens: selection.tokens + tokens,
-    size: engine.contextSize,
-    ...selector.report(selection.window, before.reported),
-  };
-  return {
-    change: { ...chain(parent, [...added, message]), windows },
-    result: { text, stopReason, usage, timings, window, message },
-  };
+interface Step extends Generation {
+  message: Message;
+  selection: Selection;
+  selector: WindowSelector;
 }
 
-function timingsOf({ firstTokenAt, lastTokenAt = 0, usage, stopReason }: Generation, startedAt: number): Timings {
+/** One turn: a reply, or a loop of tool calls and results that ends in one. It leaves the history as it is. */
+export class Turn {
+  readonly #added: Message[] = [];
+  readonly #steps: Step[] = [];
+
+  constructor(
+    private readonly setting: Setting,
+    private readonly history: History,
+    private readonly input: TurnInput,
+  ) {}
+
+  async run(): Promise<{ change: Change; result: ReplyResult<unknown> }> {
+    const { parent, inputs, maxSteps, signal } = this.input;
+    await this.#add(inputs);
+    const before = this.history.windowAt(parent);
+    let stopReason: Generation["stopReason"] | undefined;
+    while (stopReason === undefined) {
+      const step = await this.#generate(this.#steps.at(-1)?.selection.window ?? before);
+      if (step.toolCalls) await this.#runCalls(step);
+      if (!step.toolCalls || this.#pendingCalls().length > 0) stopReason = step.stopReason;
+      else if (signal.aborted) stopReason = "aborted";
+      else if (this.#steps.length === maxSteps) stopReason = "maxSteps";
+    }
+
+    const { message, selection, selector } = this.#steps.at(-1)!;
+    const { recalled: _, ...kept } = selection.window;
+    const view = this.history.view(parent, this.#added);
+    const changed = selection.changedFrom(before) || before.reported !== kept.start;
+    const windows = changed
+      ? [{ at: view.at(view.turnStart(view.length))!.id, window: { ...kept, reported: kept.start } }]
+      : [];
+    const usage = emptyUsage();
+    for (const step of this.#steps) addUsage(usage, step.usage);
+    const result = {
+      text: this.#steps.map(({ text }) => text).join(""),
+      reasoning: this.#steps.map(({ reasoning }) => reasoning).join(""),
+      value: stopReason === "end" ? await this.#valueOf(message.content) : undefined,
+      toolCalls: this.#pendingCalls(),
+      ...(this.input.generation.logprobs !== undefined && {
+        logprobs: this.#steps.flatMap(({ logprobs }) => logprobs ?? []),
+      }),
+      stopReason,
+      usage,
+      steps: this.#steps.map((step) => step.usage),
+      timings: timingsOf(this.#steps, this.input.startedAt),
+      window: {
+        tokens: selection.tokens + message.tokens,
+        size: this.setting.engine.contextSize,
+        ...selector.report(selection.window, before.reported),
+      },
+      message,
+    };
+    return { change: { ...chain(parent, this.#added), windows }, result };
+  }
+
+  async #add(inputs: readonly MessageInput[]): Promise<void> {
+    for (const input of inputs) this.#added.push(await measureMessage(this.setting.engine, input));
+  }
+
+  async #generate(previous: Window): Promise<Step> {
+    const { engine } = this.setting;
+    const { parent, generation, prompt, signal, emit } = this.input;
+    const isFirst = this.#steps.length === 0;
+    const startedAt = isFirst ? this.input.startedAt : performance.now();
+    const toolChoice = isFirst || prompt.toolChoice === "none" ? prompt.toolChoice : undefined;
+    const options = { ...generation, signal, prefix: isFirst ? generation.prefix : undefined };
+    const selector = new WindowSelector(
+      { ...this.setting, ...prompt, toolChoice },
+      this.history.view(parent, this.#added),
+      signal,
+    );
+    const reserved = options.prefix ? await engine.countTokens(options.prefix) : 0;
+
+    let selection = await selector.select(previous, { reserved, maxTokens: options.maxTokens });
+    const reply = await engine.generate(selection.request, options, {
+      onEvent: emit,
+      async shorten(replyTokens) {
+        const shorter = await selector.shorten(selection, replyTokens);
+        selection = shorter ?? selection;
+        return shorter?.request;
+      },
+    });
+    const { text, reasoning, toolCalls, stopReason, usage, tokenIds } = reply;
+    const message = createMessage({
+      role: "assistant",
+      content: text,
+      ...(reasoning && { reasoning }),
+      ...(toolCalls && { toolCalls: Object.freeze(toolCalls) }),
+      tokens: tokenIds?.length ?? usage.generatedTokens,
+      stopReason,
+      timings: timingsOf([reply], startedAt),
+      tokenIds,
+    });
+    this.#added.push(message);
+    this.#steps.push({ ...reply, message, selection, selector });
+    return this.#steps.at(-1)!;
+  }
+
+  /** While the handlers run, the engine can evaluate the end of the call and the start of its result. */
+  async #runCalls({ selection: { request }, message }: Step): Promise<void> {
+    const { engine, tools = [], owner } = this.setting;
+    const { signal, emit } = this.input;
+    const ahead = new AbortController();
+    const next = { ...request, messages: [...request.messages, message], draft: "" };
+    engine.whenIdle(() => engine.prepare(next, { signal: ahead.signal, background: true }), ahead.signal);
+    const results = await Promise.all(message.toolCalls!.map((call) => runCall(tools, { call, signal, owner }, emit)));
+    ahead.abort();
+    await this.#add(results.filter((result) => result !== undefined));
+  }
+
+  #pendingCalls(): ToolCall[] {
+    return unansweredCalls(this.#added);
+  }
+
+  async #valueOf(text: string): Promise<unknown> {
+    try {
+      return await this.input.schema?.validate(JSON.parse(text));
+    } catch (cause) {
+      throw new KvchatError(
+        "INVALID_OUTPUT",
+        `The reply ${text.slice(0, 200)} does not fit the schema: ${(cause as Error).message}`,
+        { cause },
+      );
+    }
+  }
+}
+
+function timingsOf(steps: readonly Generation[], startedAt: number): Timings {
   const round = (value: number): number => Math.round(value * 10) / 10;
-  // The token that ends a reply takes a step too, though it is not counted as generated.
-  const steps = usage.generatedTokens - (stopReason === "end" ? 0 : 1);
-  const streamed = firstTokenAt === undefined ? 0 : lastTokenAt - firstTokenAt;
+  let [tokens, streamed] = [0, 0];
+  for (const { firstTokenAt = 0, lastTokenAt = 0, usage, stopReason } of steps) {
+    // The token that ends a reply takes a step too, though it is not counted as generated.
+    tokens += Math.max(0, usage.generatedTokens - (stopReason === "end" || stopReason === "toolCalls" ? 0 : 1));
+    streamed += lastTokenAt - firstTokenAt;
+  }
+  const { firstTokenAt } = steps[0]!;
   return Object.freeze({
     ...(firstTokenAt !== undefined && { firstTokenMs: round(firstTokenAt - startedAt) }),
     totalMs: round(performance.now() - startedAt),
-    tokensPerSecond: streamed > 0 ? round((1000 * steps) / streamed) : 0,
+    tokensPerSecond: streamed > 0 ? round((1000 * tokens) / streamed) : 0,
   });
 }

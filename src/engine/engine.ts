@@ -1,10 +1,32 @@
+import type { SavedState } from "../cache/saved-state";
+import type { JsonObject } from "../json";
 import type { SamplingOptions } from "../native/sampling-options";
 
-export type Role = "system" | "user" | "assistant";
+export type Role = "system" | "user" | "assistant" | "tool";
+
+export type ToolCall = {
+  readonly id: string;
+  readonly name: string;
+  /** JSON text, byte for byte as it was written, so that it renders the same after any reload. */
+  readonly arguments: string;
+};
+
+export interface ToolDefinition {
+  readonly name: string;
+  readonly description: string;
+  /** A JSON Schema. */
+  readonly parameters: JsonObject;
+}
+
+export type ToolChoice = "auto" | "required" | "none" | { name: string };
 
 export interface PromptMessage {
   readonly role: Role;
   readonly content: string;
+  readonly reasoning?: string;
+  readonly toolCalls?: readonly ToolCall[];
+  /** For a tool's result: the call that it answers. */
+  readonly toolCallId?: string;
   /** The tokens that the model generated for this reply. They are used only where they spell its text. */
   readonly tokenIds?: readonly number[];
 }
@@ -13,8 +35,16 @@ export interface PromptMessage {
 export interface PromptRequest {
   readonly system: string | undefined;
   readonly messages: readonly PromptMessage[];
-  /** The start of a further user message; the prompt ends with it. */
+  /** The start of the next message (the user's, or a tool's result if one is due); the prompt ends with it. */
   readonly draft?: string;
+  readonly tools?: readonly ToolDefinition[];
+  readonly toolChoice?: ToolChoice;
+  /** A JSON Schema for the reply. */
+  readonly schema?: JsonObject;
+  /** False switches a thinking model's reasoning off. */
+  readonly reasoning?: boolean;
+  /** Names the conversation's segments on disk. Without it, nothing is written there. */
+  readonly cacheKey?: string;
   readonly owner: string | undefined;
   /** What a template that prints the date takes for now, in milliseconds since 1970. */
   readonly time: number;
@@ -28,10 +58,24 @@ export interface GenerationOptions extends SamplingOptions {
   stop?: string | readonly string[];
   /** The reply begins with this text, and the model goes on from it. */
   prefix?: string;
+  /** The most tokens of reasoning, after which the model is made to answer. */
+  reasoningBudget?: number;
+  /** Reports each token's log-probability, and that of this many likeliest alternatives (0 to 20). */
+  logprobs?: number;
   signal?: AbortSignal;
 }
 
-export type ReplyEvent = { type: "text"; text: string };
+export interface TokenLogprob {
+  text: string;
+  logprob: number;
+  top: { text: string; logprob: number }[];
+}
+
+export type ReplyEvent =
+  | { type: "text"; text: string }
+  | { type: "reasoning"; text: string }
+  | { type: "toolCall"; call: ToolCall }
+  | { type: "toolResult"; call: ToolCall; content: string; isError: boolean };
 
 export interface GenerationHooks {
   onEvent?(event: ReplyEvent): void;
@@ -41,7 +85,7 @@ export interface GenerationHooks {
   background?: boolean;
 }
 
-export type StopReason = "end" | "stopString" | "maxTokens" | "contextFull" | "aborted";
+export type StopReason = "end" | "stopString" | "maxTokens" | "contextFull" | "aborted" | "toolCalls" | "maxSteps";
 
 /** Counted, never estimated. */
 export interface Usage {
@@ -53,6 +97,9 @@ export interface Usage {
 
 export interface Generation {
   text: string;
+  reasoning?: string;
+  toolCalls?: readonly ToolCall[];
+  logprobs?: TokenLogprob[];
   stopReason: StopReason;
   usage: Usage;
   tokenIds?: readonly number[];
@@ -64,6 +111,15 @@ export interface Generation {
 export interface PrepareOptions {
   signal: AbortSignal;
   background: boolean;
+}
+
+export interface StateKeeper {
+  /** What the cache holds of the request's prompt. */
+  export(request: PromptRequest): Promise<SavedState>;
+  /** Puts saved state in the cache, or says why it cannot be used. */
+  import(request: PromptRequest, state: SavedState): Promise<string | undefined>;
+  /** Deletes what was written for a conversation. */
+  forget(conversation: Pick<PromptRequest, "owner" | "cacheKey">): Promise<void>;
 }
 
 /** All that a `Conversation` knows of a model. */
@@ -78,7 +134,17 @@ export interface Engine extends AsyncDisposable {
   prepare(request: PromptRequest, options: PrepareOptions): Promise<void>;
   /** Runs `task` when there is nothing else to do, unless it is aborted or newer tasks crowd it out. */
   whenIdle(task: () => Promise<void>, signal: AbortSignal): void;
+  /** Present on engines that hold KV state. */
+  readonly state?: StateKeeper;
   /** Resolves when all requests, and the work done ahead of time, have finished. */
   idle(): Promise<void>;
   dispose(): Promise<void>;
+}
+
+export function emptyUsage(): Usage {
+  return { promptTokens: 0, cachedTokens: 0, evaluatedTokens: 0, generatedTokens: 0 };
+}
+
+export function addUsage(total: Usage, more: Usage): void {
+  for (const name of Object.keys(total) as (keyof Usage)[]) total[name] += more[name];
 }

@@ -10,6 +10,8 @@ export const generationOptionNames: readonly (keyof GenerationOptions)[] = [
   "maxTokens",
   "stop",
   "prefix",
+  "reasoningBudget",
+  "logprobs",
   "signal",
 ];
 
@@ -17,6 +19,8 @@ export function checkGenerationOptions(options: GenerationOptions): void {
   readSamplingOptions(options);
   expectInteger(options.maxTokens ?? 1, "maxTokens", 1);
   expectString(options.prefix ?? "", "prefix", MAX_MESSAGE_LENGTH);
+  expectInteger(options.reasoningBudget ?? 0, "reasoningBudget", 0);
+  expectInteger(options.logprobs ?? 0, "logprobs", 0, 20);
   expectSignal(options.signal);
   for (const stop of expectArray(stopStringsOf(options), "stop", 64)) {
     if (expectString(stop, "a stop string", 1024) === "") throw invalid("some text", "a stop string", stop);

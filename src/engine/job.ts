@@ -13,7 +13,7 @@ export interface JobOptions {
     /** The most tokens that the sequence may come to hold. */
     room: number;
     /** Returns whether to go on. */
-    onToken(token: number): boolean;
+    onToken(token: number, logits: () => Float32Array): boolean;
   };
 }
 
@@ -50,6 +50,11 @@ export class Job {
     return this.#ended;
   }
 
+  /** The prompt and the tokens sampled so far. */
+  get known(): Prompt {
+    return { ...this.contents, tokens: this.contents.tokens.subarray(0, this.length) };
+  }
+
   /** Sampling needs logits, which only evaluating the last token gives. */
   get reusable(): number {
     return this.options.output ? this.length - 1 : this.length;
@@ -59,8 +64,8 @@ export class Job {
     return this.length - (this.sequence?.length ?? 0);
   }
 
-  accept(token: number): void {
-    if (!this.options.output!.onToken(token)) this.end("done");
+  accept(token: number, logits: () => Float32Array): void {
+    if (!this.options.output!.onToken(token, logits)) this.end("done");
     else if (this.length === this.contents.tokens.length) this.end("outOfRoom");
     else this.contents.tokens[this.length++] = token;
   }

@@ -1,55 +1,23 @@
-import { totalmem } from "node:os";
-import type { KvType } from "../../binding/addon";
+import { BlobTier } from "../cache/blobs/blob-tier";
 import { SPARE_SEQUENCES } from "../cache/cells";
+import { fingerprinter } from "../cache/fingerprint";
 import { SEGMENT_TOKENS } from "../cache/prefix-cache";
+import { digest } from "../digest";
 import { KvchatError, throwIfAborted } from "../errors";
-import { expectFunction, expectInteger, expectOptions, expectSignal, expectString } from "../expect";
-import type { Progress } from "../models/progress";
+import { expectBoolean, expectFunction, expectInteger, expectOptions, expectSignal, expectString } from "../expect";
 import { resolveModel } from "../models/resolve";
 import { ChatTemplate } from "../native/chat-template";
 import { Context } from "../native/context";
+import type { ContextOptions } from "../native/context-options";
 import { Model, type ModelOptions } from "../native/model";
+import { type EngineOptions, engineOptionNames, readCacheOptions } from "./engine-options";
 import { LocalEngine } from "./local-engine";
+import { HistoryDrafter } from "./speculation/history-drafter";
+import { ModelDrafter } from "./speculation/model-drafter";
+import { type Drafter, MAX_GUESSES } from "./speculation/speculator";
 
-export interface CacheOptions {
-  /** The budget for KV state kept in RAM outside the pool. Default: 1/8 of the memory, at most 2 GiB. */
-  memoryBytes?: number;
-}
-
-export interface EngineOptions extends Pick<ModelOptions, "gpuLayers" | "adapters" | "logger" | "signal"> {
-  /** One conversation's window, in tokens. Default: 4096, or what the model was trained on if less. */
-  contextSize?: number;
-  /** How many conversations are live in the KV pool, and so can run, at once. Default 4. */
-  parallel?: number;
-  /** The tokens that live conversations share. Default: a window for each of `parallel` if that is given, else one. */
-  poolSize?: number;
-  /** How many more turns may wait; further ones fail with `QUEUE_FULL`. Default 1024. */
-  maxQueue?: number;
-  /** Default: the physical cores that this process may use. */
-  threads?: number;
-  kvType?: KvType;
-  /** Replaces the model's own: the name of one built into llama.cpp, or Jinja text. */
-  chatTemplate?: string;
-  cache?: CacheOptions;
-  onProgress?: (progress: Progress) => void;
-}
-
-const OPTION_NAMES = [
-  "contextSize",
-  "parallel",
-  "poolSize",
-  "maxQueue",
-  "threads",
-  "kvType",
-  "chatTemplate",
-  "cache",
-  "onProgress",
-  "gpuLayers",
-  "adapters",
-  "logger",
-  "signal",
-] as const;
-const MAX_PARALLEL = 256 - SPARE_SEQUENCES;
+const DEFAULT_CONTEXT_SIZE = 4096;
+const MAX_PARALLEL = 256 - SPARE_SEQUENCES - MAX_GUESSES;
 
 /**
  * Loads a GGUF file, or `hf:owner/repo[:quant]` from Hugging Face.
@@ -58,38 +26,85 @@ const MAX_PARALLEL = 256 - SPARE_SEQUENCES;
  * const engine = await loadEngine("model.gguf", { contextSize: 8192 });
  */
 export async function loadEngine(source: string, options: EngineOptions = {}): Promise<LocalEngine> {
-  const { gpuLayers, adapters, logger, threads, kvType } = expectOptions(options, "the engine options", OPTION_NAMES);
+  const {
+    gpu,
+    gpuLayers,
+    adapters,
+    logger,
+    speculation = true,
+  } = expectOptions(options, "the engine options", engineOptionNames);
   const signal = expectSignal(options.signal);
   const onProgress = expectFunction(options.onProgress ?? (() => {}), "onProgress");
-  const parallel = expectInteger(options.parallel ?? 4, "parallel", 1, MAX_PARALLEL);
   const maxQueue = expectInteger(options.maxQueue ?? 1024, "maxQueue", 0);
-  const cache = expectOptions(options.cache ?? {}, "cache", ["memoryBytes"]);
-  const memoryBytes = expectInteger(cache.memoryBytes ?? defaultMemoryBytes(), "cache.memoryBytes", 0, 2 ** 53);
+  const { memoryBytes, blobs } = readCacheOptions(options.cache);
+  const draftSource =
+    typeof speculation === "object" ? expectOptions(speculation, "speculation", ["draftModel"]).draftModel : undefined;
+  if (draftSource === undefined) expectBoolean(speculation, "speculation");
 
-  const path = await resolveModel(expectString(source, "the model"), { onProgress, signal });
-  const onLoad = (fraction: number): void => onProgress({ stage: "load", fraction });
-  const model = await Model.load(path, { gpuLayers, adapters, logger, signal, onProgress: onLoad });
+  const loaded: { dispose(): Promise<void> }[] = [];
+  const load = async (name: string, own: ModelOptions): Promise<Model> => {
+    const path = await resolveModel(expectString(name, "the model"), { onProgress, signal });
+    const onLoad = (fraction: number): void => onProgress({ stage: "load", fraction });
+    const model = await Model.load(path, { gpu, logger, signal, onProgress: onLoad, ...own });
+    loaded.push(model);
+    if (model.info.generatesText) return model;
+    throw new KvchatError(
+      "INVALID_MODEL",
+      `${path} is not a chat model: ${model.info.description} does not generate text`,
+    );
+  };
   try {
-    if (!model.info.generatesText) {
-      throw new KvchatError(
-        "INVALID_MODEL",
-        `${path} is not a chat model: ${model.info.description} does not generate text`,
-      );
-    }
+    const fitFor = contextOptions(
+      options,
+      expectInteger(options.contextSize ?? DEFAULT_CONTEXT_SIZE, "contextSize", 8),
+    );
+    const model = await load(source, { gpuLayers, adapters, fitFor });
+    const fingerprint = await fingerprinter(model.shards, model.adapters, options.kvType ?? "f16");
     const template = await ChatTemplate.load(model, options.chatTemplate);
     const trained = model.info.trainedContextSize;
-    const contextSize = expectInteger(options.contextSize ?? Math.min(4096, trained), "contextSize", 8, trained);
-    const pool = options.poolSize ?? contextSize * (options.parallel ?? 1);
-    const size = expectInteger(pool, "poolSize", contextSize) + SEGMENT_TOKENS;
+    const contextSize = expectInteger(
+      options.contextSize ?? Math.min(DEFAULT_CONTEXT_SIZE, trained),
+      "contextSize",
+      8,
+      trained,
+    );
+    const context = await Context.create(model, contextOptions(options, contextSize));
+    loaded.push(context);
+
+    // A wrong guess must be taken back, which a recurrent state cannot do.
+    const rewinds = model.info.memory === "dense" || model.info.memory === "sliding";
+    if (draftSource !== undefined && !rewinds)
+      throw new KvchatError("UNSUPPORTED", "A model with recurrent layers cannot use a draft model");
+    let drafter: Drafter | undefined = speculation === true && rewinds ? new HistoryDrafter() : undefined;
+    if (draftSource !== undefined)
+      drafter = await ModelDrafter.create(await load(draftSource, { fitFor }), model, context);
+    if (drafter) loaded.push(drafter);
+
+    const identity = blobs && (await fingerprint());
+    const tier = identity && {
+      tier: new BlobTier(blobs, identity),
+      modelName: digest(JSON.stringify(identity)).slice(0, 16),
+    };
     throwIfAborted(signal, "Loading the model");
-    const context = await Context.create(model, { size, sequences: parallel + SPARE_SEQUENCES, threads, kvType });
-    return new LocalEngine(model, context, template, { contextSize, maxQueue, memoryBytes });
+    return new LocalEngine({
+      model,
+      context,
+      template,
+      drafter,
+      blobs: tier,
+      fingerprint,
+      contextSize,
+      maxQueue,
+      memoryBytes,
+    });
   } catch (error) {
-    await model.dispose();
+    for (const part of loaded.reverse()) await part.dispose();
     throw error;
   }
 }
 
-function defaultMemoryBytes(): number {
-  return Math.floor(Math.min(2 ** 31, totalmem() / 8, (process.constrainedMemory() || Infinity) / 8));
+function contextOptions({ parallel, poolSize, threads, kvType }: EngineOptions, contextSize: number): ContextOptions {
+  const sequences = expectInteger(parallel ?? 4, "parallel", 1, MAX_PARALLEL) + SPARE_SEQUENCES;
+  const size = expectInteger(poolSize ?? contextSize * (parallel ?? 1), "poolSize", contextSize) + SEGMENT_TOKENS;
+  return { size, sequences, maxOutputs: sequences + MAX_GUESSES, threads, kvType };
 }

@@ -1,31 +1,44 @@
+import type { BlobTier } from "../cache/blobs/blob-tier";
 import { PrefixCache } from "../cache/prefix-cache";
-import { contextOverflow, KvchatError } from "../errors";
+import type { Fingerprint } from "../cache/saved-state";
+import { disposed, KvchatError } from "../errors";
 import { keepAlive } from "../lifetime";
 import type { ChatTemplate } from "../native/chat-template";
 import type { Context } from "../native/context";
 import type { Model } from "../native/model";
-import { Sampler } from "../native/sampler";
-import { samplingOptionNames } from "../native/sampling-options";
-import { joinTokens, Tokenizer } from "../native/tokenizer";
+import { Tokenizer } from "../native/tokenizer";
 import { TokenText } from "../output/token-text";
-import { PromptBuilder } from "../prompt/builder";
-import type { Prompt } from "../prompt/prompt";
+import { type FormattedPrompt, PromptBuilder } from "../prompt/builder";
 import type { HitCounts } from "./admission";
-import type {
-  Engine,
-  Generation,
-  GenerationHooks,
-  GenerationOptions,
-  PrepareOptions,
-  PromptRequest,
-  Usage,
+import {
+  addUsage,
+  type Engine,
+  emptyUsage,
+  type Generation,
+  type GenerationHooks,
+  type GenerationOptions,
+  type PrepareOptions,
+  type PromptRequest,
+  type StateKeeper,
+  type Usage,
 } from "./engine";
+import { Exporter } from "./exporter";
 import { IdleQueue } from "./idle-queue";
-import { Job } from "./job";
-import { ReplyWriter } from "./reply-writer";
+import { Job, type JobEnd } from "./job";
+import { type GenerationParts, generateLocally } from "./local-generation";
+import { type BlobStats, Persistence } from "./persistence";
 import { Scheduler } from "./scheduler";
+import { type Drafter, Speculator } from "./speculation/speculator";
+import { stateKeeper } from "./state-keeper";
 
-export interface EngineLimits {
+/** The engine owns all of these. */
+export interface EngineParts {
+  model: Model;
+  context: Context;
+  template: ChatTemplate;
+  drafter: Drafter | undefined;
+  blobs: { tier: BlobTier; modelName: string } | undefined;
+  fingerprint(): Promise<Fingerprint>;
   contextSize: number;
   maxQueue: number;
   memoryBytes: number;
@@ -37,6 +50,8 @@ export interface EngineStats {
   usage: Usage;
   /** The KV state in each tier. */
   bytes: { live: number; memory: number };
+  /** The traffic of the disk or S3 tier, if there is one. */
+  blobs?: BlobStats;
   liveSequences: number;
   active: number;
   queued: number;
@@ -45,38 +60,44 @@ export interface EngineStats {
 /** A model in this process, serving any number of conversations. Made by `loadEngine`. */
 export class LocalEngine implements Engine {
   readonly contextSize: number;
+  readonly model: Model;
   readonly tokenizer: Tokenizer;
-  readonly #tokenText: TokenText;
+  readonly state: StateKeeper;
+  readonly #parts: EngineParts;
+  readonly #generation: GenerationParts;
   readonly #builder: PromptBuilder;
   readonly #cache: PrefixCache;
   readonly #scheduler: Scheduler;
+  readonly #persistence: Persistence | undefined;
   readonly #idleQueue: IdleQueue;
-  readonly #context: Context;
-  readonly #maxQueue: number;
   /** A request is measured and then generated from; this saves building it twice. */
-  readonly #prompts = new WeakMap<PromptRequest, Promise<Prompt>>();
+  readonly #prompts = new WeakMap<PromptRequest, Promise<FormattedPrompt>>();
   readonly #turns = new Set<Promise<unknown>>();
-  readonly #usage: Usage = { promptTokens: 0, cachedTokens: 0, evaluatedTokens: 0, generatedTokens: 0 };
+  readonly #usage = emptyUsage();
   #liveBytes = 0;
-  #wantsLiveBytes = false;
   #disposal: Promise<void> | undefined;
 
-  constructor(
-    readonly model: Model,
-    context: Context,
-    template: ChatTemplate,
-    { contextSize, maxQueue, memoryBytes }: EngineLimits,
-  ) {
+  constructor(parts: EngineParts) {
+    const { model, context, contextSize, drafter, blobs } = parts;
+    this.#parts = parts;
     this.contextSize = contextSize;
+    this.model = model;
     this.tokenizer = new Tokenizer(model);
-    this.#tokenText = new TokenText(this.tokenizer);
-    this.#builder = new PromptBuilder(template, this.#tokenText);
-    this.#context = context;
-    this.#maxQueue = maxQueue;
-    const memory = { kind: model.info.memory, slidingWindow: model.info.slidingWindow };
-    this.#cache = new PrefixCache(context, memory, memoryBytes);
-    this.#scheduler = new Scheduler(context, this.#cache, () => this.#wantsLiveBytes && this.#readLiveBytes());
+    const tokenText = new TokenText(this.tokenizer);
+    this.#builder = new PromptBuilder(parts.template, tokenText);
+    this.#cache = new PrefixCache(
+      context,
+      { kind: model.info.memory, slidingWindow: model.info.slidingWindow },
+      parts.memoryBytes,
+    );
+    this.#scheduler = new Scheduler(context, this.#cache, drafter && new Speculator(drafter));
     this.#idleQueue = new IdleQueue(this.#cache.capacity, () => this.#untilQuiet());
+    const exporter = new Exporter(this.#cache, this.#scheduler);
+    const build = this.#build.bind(this);
+    this.#persistence = blobs && new Persistence(blobs.tier, blobs.modelName, exporter);
+    this.state = stateKeeper(build, exporter, parts.fingerprint, this.#persistence);
+    const encodePrefix = (text: string): Promise<Int32Array> => this.#builder.encodePlain(text, true);
+    this.#generation = { model, tokenText, contextSize, build, encodePrefix, run: this.#run.bind(this) };
   }
 
   async countTokens(text: string): Promise<number> {
@@ -89,17 +110,15 @@ export class LocalEngine implements Engine {
   }
 
   async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
-    if (this.#turns.size >= this.#cache.capacity + this.#maxQueue) {
-      throw new KvchatError(
-        "QUEUE_FULL",
-        `${this.#maxQueue} turns are already waiting. Retry later or raise maxQueue.`,
-      );
+    const { maxQueue } = this.#parts;
+    if (this.#turns.size >= this.#cache.capacity + maxQueue) {
+      throw new KvchatError("QUEUE_FULL", `${maxQueue} turns are already waiting. Retry later or raise maxQueue.`);
     }
-    const turn = this.#generate(request, options, hooks);
+    const turn = generateLocally(this.#generation, request, options, hooks);
     this.#turns.add(turn);
     try {
       const generation = await turn;
-      for (const name of Object.keys(this.#usage) as (keyof Usage)[]) this.#usage[name] += generation.usage[name];
+      addUsage(this.#usage, generation.usage);
       return generation;
     } finally {
       this.#turns.delete(turn);
@@ -108,12 +127,10 @@ export class LocalEngine implements Engine {
 
   async prepare(request: PromptRequest, { signal, background }: PrepareOptions): Promise<void> {
     // The last word's tokens change as it is typed, and this memory cannot take a token back.
-    const draft =
-      this.#cache.needsCheckpoints && request.draft?.slice(0, Math.max(0, request.draft.lastIndexOf(" "))).trimEnd();
-    const prompt = await this.#build(typeof draft === "string" ? { ...request, draft } : request);
-    this.#requireOpen();
+    const draft = this.#cache.needsCheckpoints && request.draft ? withoutLastWord(request.draft) : request.draft;
+    const { format: _format, ...prompt } = await this.#build(draft === request.draft ? request : { ...request, draft });
     if (prompt.tokens.length >= this.contextSize || signal.aborted) return;
-    await this.#scheduler.run(new Job(prompt, { owner: request.owner, background }), signal);
+    await this.#run(request, new Job(prompt, { owner: request.owner, background }), signal);
   }
 
   whenIdle(task: () => Promise<void>, signal: AbortSignal): void {
@@ -121,34 +138,39 @@ export class LocalEngine implements Engine {
   }
 
   async idle(): Promise<void> {
-    do await keepAlive(this.#untilQuiet().then(() => this.#idleQueue.drained()));
-    while (this.#turns.size > 0 || this.#scheduler.running || this.#idleQueue.running);
+    do await keepAlive(Promise.all([this.#untilQuiet(), this.#idleQueue.drained(), this.#persistence?.drained()]));
+    while (this.#turns.size > 0 || this.#scheduler.running || this.#idleQueue.running || this.#persistence?.writing);
   }
 
   /** While the engine is busy, `bytes.live` is as of the previous call. */
   stats(): EngineStats {
     this.#requireOpen();
-    if (this.#scheduler.running) this.#wantsLiveBytes = true;
-    else this.#readLiveBytes();
+    const readLiveBytes = (): void => {
+      this.#liveBytes = this.#cache.liveSequences > 0 ? this.#parts.context.usedBytes() : 0;
+    };
+    if (this.#scheduler.running) this.#scheduler.betweenSteps(readLiveBytes).catch(() => {});
+    else readLiveBytes();
     const { hits, active, waiting } = this.#scheduler.admission;
     return {
       hits: { ...hits },
       usage: { ...this.#usage },
       bytes: { live: this.#liveBytes, memory: this.#cache.ram.bytes },
+      ...(this.#persistence && { blobs: this.#persistence.stats }),
       liveSequences: this.#cache.liveSequences,
       active: active.filter((job) => !job.ended).length,
       queued: waiting,
     };
   }
 
-  /** Fails unfinished turns with `DISPOSED`, waits for native work and frees the model. */
+  /** Fails unfinished turns with `DISPOSED`, finishes writing segments, and frees the model. */
   dispose(): Promise<void> {
     this.#disposal ??= (async () => {
       this.#idleQueue.clear();
       await this.#scheduler.stop(disposed());
+      await this.#persistence?.close();
+      await this.#scheduler.drained();
       this.#cache.ram.clear();
-      await this.#context.dispose();
-      await this.model.dispose();
+      for (const part of [this.#parts.drafter, this.#parts.context, this.model]) await part?.dispose();
     })();
     return this.#disposal;
   }
@@ -157,43 +179,20 @@ export class LocalEngine implements Engine {
     return this.dispose();
   }
 
-  async #generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
-    let prompt = await this.#build(request);
-    const prefix = await this.#builder.encodePlain(options.prefix ?? "", true);
-    const promptTokens = prompt.tokens.length + prefix.length;
-    if (promptTokens >= this.contextSize) throw contextOverflow("The prompt", promptTokens, this.contextSize);
-
-    const writer = new ReplyWriter(this.#tokenText, options, prefix, hooks.onEvent);
-    const sampling = samplingOptionNames.map((name) => [name, options[name]]);
-    const sampler = new Sampler(this.model, Object.fromEntries(sampling));
-    const usage = { promptTokens, cachedTokens: 0, evaluatedTokens: 0, generatedTokens: 0 };
-    try {
-      sampler.accept(joinTokens([prompt.tokens, prefix]).slice(-(options.penaltyWindow ?? 64)));
-      for (let first = true; ; first = false) {
-        this.#requireOpen();
-        const tokens = joinTokens([prompt.tokens, writer.tokens]);
-        const room = Math.min(this.contextSize - 1, tokens.length + (options.maxTokens ?? Infinity));
-        const output = { sampler, room, onToken: (token: number) => writer.push(token) };
-        const job = new Job(
-          { ...prompt, tokens },
-          { owner: request.owner, background: hooks.background ?? false, output },
-        );
-        const end = await this.#scheduler.run(job, options.signal);
-        if (first) usage.cachedTokens = job.cachedTokens ?? 0;
-        usage.evaluatedTokens += job.evaluatedTokens;
-        usage.generatedTokens = writer.generatedTokens;
-
-        const shorter = end === "outOfRoom" ? await hooks.shorten?.(writer.tokens.length) : undefined;
-        if (shorter) prompt = await this.#build(shorter);
-        if (shorter && prompt.tokens.length + writer.tokens.length < this.contextSize) continue;
-        return { ...writer.finish(end === "cancelled" ? "aborted" : "contextFull"), usage };
-      }
-    } finally {
-      sampler.dispose();
+  async #run(request: PromptRequest, job: Job, signal: AbortSignal | undefined): Promise<JobEnd> {
+    const persistence = this.#persistence;
+    const held = persistence ? this.#cache.heldLength(job.known) : Infinity;
+    if (held < job.contents.knownLength && !job.options.background) {
+      await persistence?.load(request, job.known, held, this.#scheduler.pacer.estimate(job.length - held), signal);
     }
+    this.#requireOpen();
+    const end = await this.#scheduler.run(job, signal);
+    // A draft is not yet part of the conversation, and may never be.
+    if (!request.draft && job.evaluatedTokens > 0) persistence?.store(request, job.known);
+    return end;
   }
 
-  #build(request: PromptRequest): Promise<Prompt> {
+  #build(request: PromptRequest): Promise<FormattedPrompt> {
     this.#noteRequest();
     const prompt = this.#prompts.get(request) ?? this.#builder.build(request);
     this.#prompts.set(request, prompt);
@@ -206,11 +205,6 @@ export class LocalEngine implements Engine {
     }
   }
 
-  #readLiveBytes(): void {
-    this.#wantsLiveBytes = false;
-    this.#liveBytes = this.#cache.liveSequences > 0 ? this.#context.usedBytes() : 0;
-  }
-
   #requireOpen(): void {
     if (this.#disposal) throw disposed();
   }
@@ -221,6 +215,6 @@ export class LocalEngine implements Engine {
   }
 }
 
-function disposed(): KvchatError {
-  return new KvchatError("DISPOSED", "The engine was disposed");
+function withoutLastWord(text: string): string {
+  return text.slice(0, Math.max(0, text.lastIndexOf(" "))).trimEnd();
 }

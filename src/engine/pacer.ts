@@ -21,6 +21,11 @@ export class Pacer {
     this.#tokensPerMillisecond = (speed + (this.#tokensPerMillisecond || speed)) / 2;
   }
 
+  /** How long evaluating would take; before anything is known, at a laptop's pace. */
+  estimate(tokens: number): number {
+    return tokens / (this.#tokensPerMillisecond || 0.2);
+  }
+
   /** Splits one batch of at most `room` tokens among prefills that have `pending` tokens to go. */
   share(pending: readonly number[], pace: Pace, room: number): number[] {
     const paced = Math.max(

@@ -5,6 +5,7 @@ import type { Context, Run } from "../native/context";
 import { Admission } from "./admission";
 import type { Job, JobEnd } from "./job";
 import { ALONE, Pacer, SHARED } from "./pacer";
+import type { Speculator } from "./speculation/speculator";
 
 /** How long background work runs before it gives the process a chance to exit. */
 const BACKGROUND_SLICE_MS = 20;
@@ -12,7 +13,8 @@ const BACKGROUND_SLICE_MS = 20;
 /** Continuous batching: each step takes a token from every stream and a time-bounded chunk of prefill. */
 export class Scheduler {
   readonly admission: Admission;
-  readonly #pacer = new Pacer();
+  readonly pacer: Pacer = new Pacer();
+  readonly #errands: (() => Promise<void>)[] = [];
   #loop: Promise<void> | undefined;
   #inFlight: readonly Job[] = [];
   #lastRestAt = 0;
@@ -21,8 +23,7 @@ export class Scheduler {
   constructor(
     private readonly context: Context,
     private readonly cache: PrefixCache,
-    /** Called between steps, when the context is free to be read. */
-    private readonly onPause: () => void,
+    private readonly speculator: Speculator | undefined,
   ) {
     this.admission = new Admission(cache);
   }
@@ -41,6 +42,15 @@ export class Scheduler {
     } finally {
       stopListening();
     }
+  }
+
+  /** Runs `task` between two steps, when it has the context to itself. */
+  betweenSteps<T>(task: () => Promise<T> | T): Promise<T> {
+    const { promise, resolve, reject } = defer<T>();
+    this.#errands.push(() => Promise.resolve().then(task).then(resolve, reject));
+    this.#wake?.();
+    this.#loop ??= this.#runLoop();
+    return promise;
   }
 
   async drained(): Promise<void> {
@@ -68,12 +78,12 @@ export class Scheduler {
     const { admission } = this;
     // Lets jobs that were submitted together start together.
     await Promise.resolve();
-    while (!admission.isEmpty) {
+    while (!admission.isEmpty || this.#errands.length > 0) {
       try {
+        for (const errand of this.#errands.splice(0)) await errand();
         if (admission.isStale) await admission.update();
         const jobs = admission.active.filter((job) => !job.ended);
         if (jobs.length > 0) await this.#step(jobs);
-        this.onPause();
         if (!admission.hasForeground && !admission.isEmpty) await this.#rest();
       } catch (error) {
         for (const { sequence } of admission.active) this.cache.clear(sequence!);
@@ -84,27 +94,44 @@ export class Scheduler {
   }
 
   async #step(candidates: readonly Job[]): Promise<void> {
+    const startedAt = performance.now();
     const counts = this.#tokenCounts(candidates);
     const jobs = candidates.filter((job) => counts.get(job));
-    const runs = jobs.map((job): Run => {
+    const speculator = jobs.every((job) => job.pending === 1 && job.options.output) ? this.speculator : undefined;
+    const runs: (Run & { guessed: number })[] = [];
+    for (const job of jobs) {
       const { id, length } = job.sequence!;
       const end = length + counts.get(job)!;
+      const guessed = speculator ? await speculator.guess(job, jobs.length) : 0;
       const sampler = end === job.length ? job.options.output?.sampler : undefined;
-      return { sequence: id, tokens: job.contents.tokens.subarray(length, end), sampler };
-    });
-    const startedAt = performance.now();
+      runs.push({ sequence: id, tokens: job.contents.tokens.subarray(length, end + guessed), sampler, guessed });
+    }
+    // A job that ended while another's guesses were made has let go of its sampler.
+    if (jobs.some((job) => job.ended)) return;
+
     this.#inFlight = jobs;
-    const { status, sampled } = await this.context.decode(runs).finally(() => {
+    const { status, sampled, confirmed } = await this.context.decode(runs).finally(() => {
       this.#inFlight = [];
     });
     if (status === "full") return this.admission.makeRoom();
     if (status === "interrupted") return jobs.forEach((job) => void this.cache.rollBack(job.sequence!));
 
-    this.#pacer.record(
-      runs.reduce((sum, { tokens }) => sum + tokens.length, 0),
-      performance.now() - startedAt,
-    );
-    const reached = jobs.filter((job, index) => this.#advance(job, counts.get(job)!, sampled[index]!));
+    const elapsed = performance.now() - startedAt;
+    if (speculator && jobs.length === 1) speculator.time(runs[0]!.guessed, elapsed);
+    if (!speculator)
+      this.pacer.record(
+        [...counts.values()].reduce((a, b) => a + b),
+        elapsed,
+      );
+    let row = 0;
+    const reached = jobs.filter((job, index) => {
+      const { guessed, sampler } = runs[index]!;
+      speculator?.learn(job, guessed, confirmed[index]!, sampled[index]!);
+      this.#advance(job, counts.get(job)!, { row, confirmed: confirmed[index]!, token: sampled[index]! });
+      if (guessed > 0) this.context.remove(job.sequence!.id, job.sequence!.length);
+      if (sampler) row += guessed + 1;
+      return this.cache.needsCheckpoints && job.contents.boundaries.includes(job.sequence!.length);
+    });
     for (const job of reached) await this.cache.store(job.sequence!);
   }
 
@@ -114,7 +141,7 @@ export class Scheduler {
     const pace =
       streams.length === 0 && prefills.every((job) => job.options.output && !job.options.background) ? ALONE : SHARED;
     const wanted = prefills.map((job) => this.#nextStop(job) - job.sequence!.length);
-    const shares = this.#pacer.share(wanted, pace, this.context.info.batchSize - streams.length);
+    const shares = this.pacer.share(wanted, pace, this.context.info.batchSize - streams.length);
     return new Map([
       ...streams.map((job) => [job, 1] as const),
       ...prefills.map((job, i) => [job, shares[i]!] as const),
@@ -126,23 +153,34 @@ export class Scheduler {
     return job.contents.boundaries.find((at) => at > job.sequence!.length && at < job.length) ?? job.length;
   }
 
-  /** Returns whether the job has reached a place for a checkpoint. */
-  #advance(job: Job, count: number, token: number): boolean {
+  #advance(
+    job: Job,
+    count: number,
+    { row, confirmed, token }: { row: number; confirmed: number; token: number },
+  ): void {
     const sequence = job.sequence!;
     job.evaluatedTokens += Math.max(0, Math.min(count, job.promptLength - sequence.length));
     sequence.length += count;
-    if (job.options.output) sequence.settled = sequence.length;
-    if (!job.ended && job.pending === 0) {
+    for (let index = 0; index <= confirmed && !job.ended && job.pending === 0; index++) {
+      const next = index < confirmed ? job.contents.tokens[job.length]! : token;
       if (!job.options.output) job.end("done");
-      else if (token >= 0) job.accept(token);
-      else job.fail(new KvchatError("INVALID_ARGUMENT", "No token can follow: the options rule out every one"));
+      else if (next >= 0) job.accept(next, () => this.context.logits(row + index));
+      else
+        job.fail(new KvchatError("INVALID_ARGUMENT", "No token can follow: the grammar or biases rule out every one"));
+      // A confirmed guess has been evaluated already.
+      if (index < confirmed && !job.ended) sequence.length++;
     }
-    return this.cache.needsCheckpoints && job.contents.boundaries.includes(sequence.length);
+    if (job.options.output) sequence.settled = sequence.length;
   }
 
   /** An unreferenced timer: if nothing else holds the process open, it exits here. */
   async #rest(): Promise<void> {
-    if (performance.now() - this.#lastRestAt < BACKGROUND_SLICE_MS || this.admission.isStale) return;
+    if (
+      performance.now() - this.#lastRestAt < BACKGROUND_SLICE_MS ||
+      this.admission.isStale ||
+      this.#errands.length > 0
+    )
+      return;
     const { promise, resolve } = defer();
     const timer = setTimeout(resolve, 2).unref();
     this.#wake = resolve;

@@ -3,7 +3,7 @@ import { existsSync } from "node:fs";
 import { link, mkdir, readdir, readFile, symlink } from "node:fs/promises";
 import { dirname, join, relative, sep } from "node:path";
 import { getHFHubCachePath, getRepoFolderName } from "@huggingface/hub";
-import { writeAtomically } from "../atomic-file";
+import { writeAtomically } from "../files";
 import { hasCode } from "../errors";
 
 export interface HubFile {

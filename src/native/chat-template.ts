@@ -1,4 +1,4 @@
-import type { TemplateHandle } from "../../binding/addon";
+import type { ReplyFormat, TemplateHandle } from "../../binding/addon";
 import { addon } from "../../binding/load";
 import { KvchatError } from "../errors";
 import { expectString, invalid } from "../expect";
@@ -8,14 +8,17 @@ import type { Model } from "./model";
 export interface TemplateInput {
   /** In OpenAI's format. */
   messages: JsonObject[];
+  tools?: JsonObject[];
+  toolChoice?: "auto" | "required" | "none";
+  /** A JSON Schema for the reply. */
+  schema?: JsonObject;
+  thinking?: boolean;
   /** What the template takes for now, in milliseconds since 1970. */
   time: number;
 }
 
-export interface Rendering {
+export interface Rendering extends ReplyFormat {
   prompt: string;
-  /** The end of `prompt` that opens the reply. */
-  replyHeader: string;
 }
 
 const CLOCK_CALL = /strftime_now\(\s*(["'])(.*?)\1\s*\)/g;
@@ -24,10 +27,17 @@ const CLOCK_VARIABLES = { date_string: "%d %b %Y", datetime: "%b %d %Y" };
 
 /** A model's chat template, run by llama.cpp on a clock that the caller sets. */
 export class ChatTemplate {
+  readonly #hasTools: boolean;
+  readonly #parallelCalls: boolean;
+
   private constructor(
     private readonly native: TemplateHandle,
     private readonly timeFormats: Record<string, string>,
-  ) {}
+  ) {
+    const capabilities = JSON.parse(addon().templateCapabilities(native));
+    this.#hasTools = capabilities.supports_tools && capabilities.supports_tool_calls;
+    this.#parallelCalls = capabilities.supports_parallel_tool_calls;
+  }
 
   /** `override` is a name built into llama.cpp, or Jinja text. */
   static async load(model: Model, override: string | undefined): Promise<ChatTemplate> {
@@ -58,6 +68,15 @@ export class ChatTemplate {
     const variables = Object.fromEntries(
       Object.entries(this.timeFormats).map(([name, format]) => [name, addon().formatTime(format, time)]),
     );
-    return JSON.parse(await addon().templateRender(this.native, JSON.stringify({ ...input, variables })));
+    const { tools = [], toolChoice = "auto", thinking = true } = input;
+    if (!this.#hasTools && (tools.length > 0 || input.messages.some(({ role }) => role === "tool"))) {
+      throw new KvchatError(
+        "UNSUPPORTED",
+        "The chat template cannot show the model tools and their calls. Use a model that was trained for tools, " +
+          "or set the chatTemplate option to a template that has them.",
+      );
+    }
+    const inputs = { ...input, tools, toolChoice, thinking, parallelCalls: this.#parallelCalls, variables };
+    return addon().templateRender(this.native, JSON.stringify(inputs));
   }
 }

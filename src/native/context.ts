@@ -1,27 +1,11 @@
 import { markAsUntransferable } from "node:worker_threads";
-import type { ContextHandle, ContextInfo, KvType } from "../../binding/addon";
+import type { ContextHandle, ContextInfo } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { expectArray, expectBoolean, expectInteger, expectOneOf, expectOptions, invalid } from "../expect";
+import { expectArray, expectBoolean, expectOptions, invalid } from "../expect";
 import { expectTokens, handleOf } from "./arguments";
 import type { Model } from "./model";
 import type { Sampler } from "./sampler";
-import { defaultThreads } from "./threads";
-
-export interface ContextOptions {
-  /** Cells in the pool that all sequences share; a token takes one. Default 4096. */
-  size?: number;
-  /** Default 1; at most 256. */
-  sequences?: number;
-  /** The most tokens in one `decode` or `embed`. Default 512. */
-  batchSize?: number;
-  /** The most rows of logits from one `decode`. Default: one a sequence. */
-  maxOutputs?: number;
-  threads?: number;
-  /** `"q8_0"` halves the cache at a small loss of precision. Default `"f16"`. */
-  kvType?: KvType;
-  /** Makes the context serve `embed` instead of `decode`. */
-  embeddings?: boolean;
-}
+import { type ContextOptions, readContextOptions } from "./context-options";
 
 /** Tokens to add at the end of one sequence. */
 export interface Run {
@@ -29,7 +13,9 @@ export interface Run {
   tokens: Int32Array;
   /** Samples the token that follows. */
   sampler?: Sampler | undefined;
-  /** How many of the last tokens keep their logits. Default: 1 with a sampler, otherwise 0. */
+  /** How many of the last tokens are guesses. The sampler goes on past each one that it confirms. */
+  guessed?: number;
+  /** How many of the last tokens keep their logits. Default: those that the sampler needs. */
   outputs?: number;
 }
 
@@ -41,6 +27,8 @@ export interface DecodeResult {
   status: "ok" | "full" | "interrupted";
   /** A token for each run; -1 without a sampler, or when the sampler ruled out every token. */
   sampled: Int32Array;
+  /** For each run, how many guesses come before its sampled token. Remove the others from the sequence. */
+  confirmed: Int32Array;
 }
 
 const STATUSES = ["ok", "full", "interrupted"] as const;
@@ -64,37 +52,31 @@ export class Context implements AsyncDisposable {
     this.#embeddingSize = embeddingSize;
   }
 
-  static async create(model: Model, options: ContextOptions = {}): Promise<Context> {
-    const known = ["size", "sequences", "batchSize", "maxOutputs", "threads", "kvType", "embeddings"] as const;
-    const { sequences = 1, embeddings = false } = expectOptions(options, "the context options", known);
-    const size = expectInteger(options.size ?? 4096, "size", 1);
-    const batchSize = options.batchSize ?? Math.min(size, 512);
+  /** With `threadsOf`, it computes on that context's threads, and the two take turns. */
+  static async create(model: Model, options: ContextOptions = {}, threadsOf?: Context): Promise<Context> {
     const vocabularySize = addon().tokenizerDescribe(handleOf(model, "Model")).size;
-    const native = await addon().contextCreate(model.handle, {
-      size,
-      sequences,
-      batchSize,
-      maxOutputs: options.maxOutputs ?? (embeddings ? batchSize : sequences),
-      threads: options.threads ?? defaultThreads(),
-      kvType: expectOneOf(options.kvType ?? "f16", "kvType", ["f16", "q8_0"]),
-      embeddings: expectBoolean(embeddings, "embeddings"),
-    });
+    const shared = threadsOf === undefined ? undefined : handleOf(threadsOf, "Context");
+    const parameters = { ...readContextOptions(options), ...(threadsOf && { threads: threadsOf.info.threads }) };
+    const native = await addon().contextCreate(model.handle, parameters, shared);
     return new Context(native, vocabularySize, model.info.embeddingSize);
   }
 
   /** Evaluates all runs as one batch and samples from it, off the event loop. */
   async decode(runs: readonly Run[]): Promise<DecodeResult> {
     const nativeRuns = Array.from(expectArray(runs, "runs", this.info.sequences), (run) => {
-      const { sequence, tokens, sampler, outputs } = expectOptions(run, "a run", RUN_FIELDS);
+      const { sequence, tokens, sampler, outputs, guessed = 0 } = expectOptions(run, "a run", RUN_FIELDS);
       return {
         sequence,
         tokens: expectTokens(tokens),
         sampler: sampler === undefined ? undefined : handleOf(sampler, "Sampler"),
-        outputs: outputs ?? (sampler ? 1 : 0),
+        guessed,
+        outputs: outputs ?? (sampler ? guessed + 1 : 0),
       };
     });
-    const sampled = new Int32Array(nativeRuns.length).fill(-1);
-    return { status: STATUSES[await addon().decode(this.handle, nativeRuns, sampled)], sampled };
+    const count = nativeRuns.length;
+    const out = new Int32Array(2 * count).fill(-1, 0, count);
+    const status = STATUSES[await addon().decode(this.handle, nativeRuns, out)];
+    return { status, sampled: out.subarray(0, count), confirmed: out.subarray(count) };
   }
 
   /** Ends the running `decode` early, on the CPU backend. */
@@ -176,4 +158,4 @@ export class Context implements AsyncDisposable {
   }
 }
 
-const RUN_FIELDS = ["sequence", "tokens", "sampler", "outputs"] as const;
+const RUN_FIELDS = ["sequence", "tokens", "sampler", "guessed", "outputs"] as const;

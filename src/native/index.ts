@@ -1,6 +1,8 @@
-export type { KvType, MemoryKind, ModelInfo } from "../../binding/addon";
+export type { Device, KvType, MemoryKind, ModelInfo } from "../../binding/addon";
 export { type ErrorCode, KvchatError } from "../errors";
-export { Context, type ContextOptions, type DecodeResult, type Run } from "./context";
+export { Context, type DecodeResult, type Run } from "./context";
+export type { ContextOptions } from "./context-options";
+export { devices, type Gpu } from "./devices";
 export { type LoraAdapter, Model, type ModelOptions } from "./model";
 export { Sampler } from "./sampler";
 export type { SamplingOptions } from "./sampling-options";

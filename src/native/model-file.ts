@@ -1,5 +1,6 @@
 import { open } from "node:fs/promises";
 import { hasCode, KvchatError } from "../errors";
+import { readRange, withFile } from "../files";
 
 const SHARD = /-\d{5}-of-(\d{5})\.gguf$/;
 
@@ -24,9 +25,7 @@ export async function requireGguf(path: string): Promise<void> {
 
 async function readStart(path: string): Promise<string> {
   try {
-    const file = await open(path);
-    const { buffer, bytesRead } = await file.read(Buffer.alloc(32)).finally(() => file.close());
-    return buffer.toString("latin1", 0, bytesRead);
+    return (await withFile(open(path), (file) => readRange(file, 0, 32))).toString("latin1");
   } catch (cause) {
     if (hasCode(cause, "ENOENT")) throw new KvchatError("NOT_FOUND", `The model file ${path} does not exist`);
     const reason = hasCode(cause, "EISDIR") ? "it is a folder; name a .gguf file" : (cause as Error).message;

@@ -12,6 +12,8 @@ import {
   expectString,
 } from "../expect";
 import { onAbort } from "../lifetime";
+import { type ContextOptions, readContextOptions } from "./context-options";
+import { type Gpu, usesGpu } from "./devices";
 import { explainLoadFailure, requireGguf, shardsOf } from "./model-file";
 
 export interface LoraAdapter {
@@ -21,8 +23,12 @@ export interface LoraAdapter {
 }
 
 export interface ModelOptions {
-  /** Layers to put on a GPU. Default: all, when the build has a GPU backend. */
+  /** Insists on this kind of GPU, or on none. Default: whichever the build finds. */
+  gpu?: Gpu | false;
+  /** Layers to put on the GPU. Default: as many as fit beside `fitFor`. */
   gpuLayers?: number;
+  /** The context that the GPU must have room for. */
+  fitFor?: ContextOptions;
   /** LoRA adapters, applied in every context of this model. */
   adapters?: readonly (string | LoraAdapter)[];
   /** Loads the tokenizer and no weights. */
@@ -41,33 +47,47 @@ export class Model implements AsyncDisposable {
   /** @internal */
   readonly handle: ModelHandle;
   readonly info: Readonly<ModelInfo>;
-  /** The files that were loaded: each shard, then each adapter. */
-  readonly files: readonly Required<LoraAdapter>[];
   readonly #stopLogging: () => void;
   #disposed = false;
 
-  private constructor(native: ModelHandle, files: Required<LoraAdapter>[], stopLogging: () => void) {
+  private constructor(
+    native: ModelHandle,
+    readonly shards: readonly string[],
+    readonly adapters: readonly Required<LoraAdapter>[],
+    stopLogging: () => void,
+  ) {
     this.handle = native;
     this.info = Object.freeze(addon().modelDescribe(native));
-    this.files = files;
     this.#stopLogging = stopLogging;
   }
 
   /** Loads off the event loop. For a split model, `path` may name any shard. */
   static async load(path: string, options: ModelOptions = {}): Promise<Model> {
-    const known = ["gpuLayers", "adapters", "vocabularyOnly", "onProgress", "logger", "signal"] as const;
-    const { gpuLayers = -1, vocabularyOnly = false, logger } = expectOptions(options, "the model options", known);
+    const known = [
+      "gpu",
+      "gpuLayers",
+      "fitFor",
+      "adapters",
+      "vocabularyOnly",
+      "onProgress",
+      "logger",
+      "signal",
+    ] as const;
+    const { gpuLayers, vocabularyOnly = false, logger } = expectOptions(options, "the model options", known);
     const onProgress = expectFunction(options.onProgress ?? (() => {}), "onProgress");
     const signal = expectSignal(options.signal);
     const shards = shardsOf(expectString(path, "the model's path"));
+    if (gpuLayers !== undefined) expectInteger(gpuLayers, "gpuLayers", 0);
+    const onGpu = usesGpu(options.gpu, gpuLayers);
     const parameters = {
       path: shards[0]!,
-      gpuLayers: expectInteger(gpuLayers, "gpuLayers", -1),
+      gpuLayers: onGpu ? (gpuLayers ?? -1) : 0,
+      fitFor:
+        onGpu && gpuLayers === undefined && !vocabularyOnly ? readContextOptions(options.fitFor ?? {}) : undefined,
       vocabularyOnly: expectBoolean(vocabularyOnly, "vocabularyOnly"),
       adapters: expectArray(options.adapters ?? [], "adapters").map(readAdapter),
     };
-    const files = [...shards.map((shard) => ({ path: shard, scale: 1 })), ...parameters.adapters];
-    for (const file of files) await requireGguf(file.path);
+    for (const file of [...shards, ...parameters.adapters.map((adapter) => adapter.path)]) await requireGguf(file);
 
     const native = addon().modelCreate(logger !== undefined && Boolean(expectFunction(logger, "logger")));
     const stopLogging = logger ? poll(() => forwardLog(native, logger)) : () => {};
@@ -81,7 +101,7 @@ export class Model implements AsyncDisposable {
         })
         .finally(stopProgress);
       throwIfAborted(signal, "Loading the model");
-      return new Model(native, files, stopLogging);
+      return new Model(native, shards, parameters.adapters, stopLogging);
     } catch (error) {
       stopLogging();
       addon().modelRelease(native);

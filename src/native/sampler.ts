@@ -1,6 +1,6 @@
-import type { ModelHandle, SamplerHandle } from "../../binding/addon";
+import type { ModelHandle, SamplerHandle, SamplerParameters } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { expectOptions } from "../expect";
+import { expectBoolean, expectOptions } from "../expect";
 import { expectTokens, handleOf } from "./arguments";
 import type { Model } from "./model";
 import { readSamplingOptions, type SamplingOptions, samplingOptionNames } from "./sampling-options";
@@ -12,15 +12,28 @@ export class Sampler implements Disposable {
   readonly #model: ModelHandle;
   #disposed = false;
 
-  constructor(model: Model, options: SamplingOptions = {}) {
+  constructor(model: Model, options?: SamplingOptions);
+  /** @internal */
+  constructor(model: Model, options: undefined, built: SamplerHandle);
+  constructor(model: Model, options: SamplingOptions = {}, built?: SamplerHandle) {
     this.#model = handleOf(model, "Model");
     expectOptions(options, "the sampling options", samplingOptionNames);
-    this.handle = addon().samplerCreate(this.#model, readSamplingOptions(options));
+    this.handle = built ?? addon().samplerCreate(this.#model, readSamplingOptions(options));
   }
 
-  /** Shows the penalties tokens that this sampler did not pick, such as the prompt's. */
-  accept(tokens: Int32Array): void {
-    addon().samplerAccept(this.#model, this.handle, expectTokens(tokens));
+  /**
+   * Grammars and DRY take milliseconds to set up, so those are built off the event loop.
+   * @internal
+   */
+  static async from(model: Model, parameters: SamplerParameters): Promise<Sampler> {
+    const isSlow = parameters.format !== undefined || parameters.grammar !== "" || parameters.dryMultiplier > 0;
+    const create = isSlow ? addon().samplerCreateAsync : addon().samplerCreate;
+    return new Sampler(model, undefined, await create(model.handle, parameters));
+  }
+
+  /** Shows the penalties tokens that this sampler did not pick. Those `inReply` also advance the grammar. */
+  accept(tokens: Int32Array, { inReply = false }: { inReply?: boolean } = {}): void {
+    addon().samplerAccept(this.#model, this.handle, expectTokens(tokens), expectBoolean(inReply, "inReply"));
   }
 
   dispose(): void {

@@ -1,5 +1,13 @@
 import type { SamplerParameters } from "../../binding/addon";
-import { expectArray, expectInteger, expectNumber, expectObject, expectOptions, expectString } from "../expect";
+import {
+  expectArray,
+  expectInteger,
+  expectNumber,
+  expectObject,
+  expectOptions,
+  expectString,
+  invalid,
+} from "../expect";
 
 export interface SamplingOptions {
   /** 0 always picks the likeliest token. Default 0.8. */
@@ -24,6 +32,8 @@ export interface SamplingOptions {
   xtc?: { probability: number; threshold?: number };
   /** Added to the logit of each token id; -Infinity bans the token. */
   logitBias?: Readonly<Record<number, number>>;
+  /** A GBNF grammar, with a `root` rule, that the whole reply must match. */
+  grammar?: string;
 }
 
 export const samplingOptionNames: readonly (keyof SamplingOptions)[] = [
@@ -39,12 +49,15 @@ export const samplingOptionNames: readonly (keyof SamplingOptions)[] = [
   "dry",
   "xtc",
   "logitBias",
+  "grammar",
 ];
 
 /** Dividing by less would overflow, and the choice is the likeliest token anyway. */
 const GREEDY_BELOW = 1e-4;
 /** llama.cpp reads the next seed up as "random". */
 const MAX_SEED = 2 ** 32 - 2;
+const MAX_GRAMMAR_LENGTH = 2 ** 16;
+const MAX_GRAMMAR_DEPTH = 100;
 
 export function readSamplingOptions(options: SamplingOptions): SamplerParameters {
   const dry = expectOptions(options.dry ?? { multiplier: 0 }, "dry", [
@@ -74,9 +87,22 @@ export function readSamplingOptions(options: SamplingOptions): SamplerParameters
     ),
     xtcProbability: expectNumber(xtc.probability, "xtc.probability", 0, 1),
     xtcThreshold: expectNumber(xtc.threshold ?? 0.1, "xtc.threshold", 0, 1),
+    grammar: readGrammar(options.grammar ?? ""),
+    reasoningBudget: -1,
     logitBias: biases.map(([token, bias]) => [
       expectInteger(Number(token), "a token id in logitBias", 0),
       expectNumber(bias, "a bias in logitBias", -Infinity, 1e6),
     ]),
   };
+}
+
+/** llama.cpp parses by recursion, so depth and length are bounded. */
+function readGrammar(grammar: string): string {
+  let depth = 0;
+  const pieces = /"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[()]/g;
+  for (const [piece] of expectString(grammar, "grammar", MAX_GRAMMAR_LENGTH).matchAll(pieces)) {
+    depth += piece === "(" ? 1 : piece === ")" ? -1 : 0;
+    if (depth > MAX_GRAMMAR_DEPTH) throw invalid(`at most ${MAX_GRAMMAR_DEPTH} nested groups`, "grammar", grammar);
+  }
+  return grammar.replace(/^\uFEFF/, "");
 }

@@ -1,3 +1,4 @@
+import type { ReplyFormat } from "../../binding/addon";
 import type { PromptRequest } from "../engine/engine";
 import { KvchatError } from "../errors";
 import { Lru } from "../lru";
@@ -10,6 +11,10 @@ import { Markup } from "./markup";
 import { escaper, resolvePlaceholders } from "./placeholders";
 import { commonLength, type Prompt } from "./prompt";
 import { DRAFT_END, HEAD_END, writeTemplateInput } from "./template-input";
+
+export interface FormattedPrompt extends Prompt {
+  readonly format: ReplyFormat;
+}
 
 const MEMO_BYTES = 16 * 2 ** 20;
 /** Below this, tokenizing takes less time than handing the text to another thread and back. */
@@ -31,12 +36,13 @@ export class PromptBuilder {
     this.#escape = escaper(this.#markup);
   }
 
-  async build(request: PromptRequest): Promise<Prompt> {
-    const { input, replies } = writeTemplateInput(request, this.#escape);
-    const { prompt, replyHeader } = await this.template.render(input);
+  async build(request: PromptRequest): Promise<FormattedPrompt> {
+    const { input, formatInput, replies } = writeTemplateInput(request, this.#escape);
+    const { prompt, ...shownFormat } = await this.template.render(input);
+    const format = formatInput ? await this.template.render(formatInput) : shownFormat;
     const resolved = resolvePlaceholders(prompt);
     const end = request.draft === undefined ? resolved.text.length : resolved.marks.get(DRAFT_END);
-    if (end === undefined) throw new KvchatError("TEMPLATE_ERROR", "The chat template leaves out the user's message");
+    if (end === undefined) throw new KvchatError("TEMPLATE_ERROR", "The chat template leaves out the last message");
     const text = resolved.text.slice(0, end);
 
     const spellings = classifySpellings({ ...resolved, text }, this.#markup);
@@ -62,9 +68,11 @@ export class PromptBuilder {
     const head = locate(headEnd);
     const headLength =
       head.position + (await this.#settledLength(head.fragment, headEnd, tokens, head.position, scope));
-    const turnEnd = locate(request.draft === undefined ? end - replyHeader.length : end).position;
+    const turnEnd = locate(request.draft === undefined ? end - shownFormat.replyHeader.length : end).position;
     const boundaries = [headLength, turnEnd].filter((at, index) => at > (index === 0 ? 0 : headLength));
-    return { tokens, headLength, scope, boundaries, mayShift: request.shiftGroup !== undefined };
+    const lastReply = anchors.at(-1)?.offset;
+    const knownLength = Math.max(headLength, lastReply === undefined ? 0 : locate(lastReply).position + 1);
+    return { tokens, headLength, scope, boundaries, knownLength, mayShift: request.shiftGroup !== undefined, format };
   }
 
   /** The tokens of text that stands by itself, with no markup in it taken as such. */

@@ -8,6 +8,7 @@ export class Markup {
   readonly guards: ReadonlySet<string>;
   readonly #tokens = new Set<number>();
   readonly #spellings = new Set<string>();
+  readonly #words: ReadonlySet<string>;
   readonly #lengths: number[];
   readonly #openings: RegExp;
 
@@ -23,6 +24,7 @@ export class Markup {
     }
     const spellings = [...this.#spellings];
     this.guards = new Set(spellings.map((spelling) => (PUNCTUATION.exec(spelling) ?? /\S/u.exec(spelling))![0]));
+    this.#words = new Set(spellings.map(wordOf));
     this.#lengths = [...new Set(spellings.map(({ length }) => length))].sort((a, b) => b - a);
     this.#openings = anyOf(spellings.map((spelling) => [...spelling][0]!));
   }
@@ -35,6 +37,11 @@ export class Markup {
     return this.#spellings.has(text);
   }
 
+  /** Whether brackets around the text, as some templates put around argument names, could make markup. */
+  isWord(text: string): boolean {
+    return text.length <= 64 && this.#words.has(wordOf(text));
+  }
+
   /** The longest spelling at each place where one begins; they may overlap. */
   *find(text: string): Generator<{ start: number; end: number }> {
     for (const { index: start } of text.matchAll(this.#openings)) {
@@ -42,6 +49,10 @@ export class Markup {
       if (length !== undefined) yield { start, end: start + length };
     }
   }
+}
+
+function wordOf(spelling: string): string {
+  return spelling.replace(/^\P{L}+|\P{L}+$/gu, "");
 }
 
 export function anyOf(characters: Iterable<string>): RegExp {

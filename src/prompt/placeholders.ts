@@ -23,10 +23,13 @@ export function escaper(markup: Markup): (text: string) => string {
   const pattern = anyOf([...markup.guards, ESCAPE, MARK, CLOSE, "\0"]);
   // A control token of one character cannot be cut in two, so no tokens can spell it as text.
   const hide = (character: string): string => (markup.isSpelling(character) ? "\uFFFD" : escapeCharacter(character));
-  return (text) => text.toWellFormed().replace(pattern, hide);
+  return (text) => {
+    const hidden = text.toWellFormed().replace(pattern, hide);
+    return markup.isWord(text) ? hidden.replace(/\p{L}/u, escapeCharacter) : hidden;
+  };
 }
 
-export function escapeCharacter(character: string): string {
+function escapeCharacter(character: string): string {
   return `${ESCAPE}${character.codePointAt(0)}${CLOSE}`;
 }
 

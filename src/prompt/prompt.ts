@@ -10,6 +10,8 @@ export interface Scoped {
 export interface Prompt extends Scoped {
   /** Ascending positions that a later prompt is likely to branch from. */
   readonly boundaries: readonly number[];
+  /** A cache that holds this many tokens has the last reply, so lower tiers have nothing to add. */
+  readonly knownLength: number;
   /** Cached tokens may be moved into place, which is approximate; the scope is then private. */
   readonly mayShift: boolean;
 }

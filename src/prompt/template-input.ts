@@ -1,12 +1,16 @@
-import type { PromptRequest } from "../engine/engine";
+import { toOpenAIMessage, toOpenAITool } from "../adapters/openai-format";
+import type { PromptMessage, PromptRequest, ToolCall } from "../engine/engine";
 import type { JsonObject } from "../json";
 import type { TemplateInput } from "../native/chat-template";
+import { unansweredCalls } from "../tools/calls";
 import { mark, markStart } from "./placeholders";
 
 /** The mark at the first text that is not the system prompt's. */
 export const HEAD_END = 0;
 export const DRAFT_END = 1;
-const FIRST_REPLY = 2;
+const EMPTY_REPLY = 2;
+const FIRST_REPLY = 3;
+const JSON_STRING = /"[^"\\]*(?:\\.[^"\\]*)*"/g;
 
 export interface MarkedReply {
   id: number;
@@ -14,29 +18,75 @@ export interface MarkedReply {
   tokens: readonly number[];
 }
 
-/** Escapes every text in a request, and marks the places that the builder must find in the rendering. */
-export function writeTemplateInput(
-  request: PromptRequest,
-  hide: (text: string) => string,
-): { input: TemplateInput; replies: MarkedReply[] } {
-  const replies: MarkedReply[] = [];
-  const messages: JsonObject[] =
-    request.system === undefined ? [] : [{ role: "system", content: hide(request.system) }];
-  let inHead = true;
-  const add = (role: string, content: string): void => {
-    const endsHead = inHead && role !== "system";
-    if (endsHead) inHead = false;
-    messages.push({ role, content: endsHead ? markStart(content, HEAD_END) : content });
-  };
+export interface WrittenInput {
+  input: TemplateInput;
+  /** The input that gives the reply's grammar and parser, if `input` does not. */
+  formatInput: TemplateInput | undefined;
+  replies: MarkedReply[];
+}
 
-  for (const { role, content, tokenIds } of request.messages) {
-    const text = content.trimStart();
-    // Some templates refuse an empty reply, as an aborted one may be; its mark is enough for them.
-    const marked = role === "assistant" && (tokenIds !== undefined || text === "");
+/** Escapes every text in a request, and marks the places that the builder must find in the rendering. */
+export function writeTemplateInput(request: PromptRequest, hide: (text: string) => string): WrittenInput {
+  const hideInJson = (json: string): string =>
+    json.replace(JSON_STRING, (literal) => {
+      const text = JSON.parse(literal);
+      const hidden = hide(text);
+      return hidden === text ? literal : JSON.stringify(hidden);
+    });
+  const replies: MarkedReply[] = [];
+  const hideReply = (text: string, tokens: readonly number[] | undefined): string => {
     const id = FIRST_REPLY + replies.length;
-    if (marked) replies.push({ id, text, tokens: text === "" ? [] : tokenIds! });
-    add(role, marked ? markStart(hide(content), id) : hide(content));
+    if (tokens === undefined || text.trim() === "") return hide(text);
+    replies.push({ id, text: text.trimStart(), tokens });
+    return markStart(hide(text), id);
+  };
+  const hideCall = (call: ToolCall): ToolCall => ({
+    id: hide(call.id),
+    name: hide(call.name),
+    arguments: hideInJson(call.arguments),
+  });
+
+  const hidden = request.messages.map(
+    ({ role, content, reasoning, toolCalls, toolCallId, tokenIds }): PromptMessage => {
+      // Some templates refuse an empty reply, as an aborted one may be; a mark is enough for them.
+      const isEmptyReply = role === "assistant" && content.trim() === "" && !toolCalls;
+      return {
+        role,
+        ...(reasoning && { reasoning: hideReply(reasoning, tokenIds) }),
+        content: isEmptyReply ? content + mark(EMPTY_REPLY) : hideReply(content, tokenIds),
+        ...(toolCalls && { toolCalls: toolCalls.map(hideCall) }),
+        ...(toolCallId !== undefined && { toolCallId: hide(toolCallId) }),
+      };
+    },
+  );
+  if (request.draft !== undefined) {
+    const [due] = unansweredCalls(hidden);
+    hidden.push({ role: due ? "tool" : "user", content: hide(request.draft) + mark(DRAFT_END), toolCallId: due?.id });
   }
-  if (request.draft !== undefined) add("user", hide(request.draft) + mark(DRAFT_END));
-  return { input: { messages, time: request.time }, replies };
+  const first = hidden.findIndex(({ role }) => role !== "system");
+  if (first >= 0) hidden[first] = { ...hidden[first]!, content: markStart(hidden[first]!.content, HEAD_END) };
+  if (request.system !== undefined) hidden.unshift({ role: "system", content: hide(request.system) });
+
+  const names = new Map<string, string>();
+  const messages = hidden.map((message): JsonObject => {
+    for (const { id, name } of message.toolCalls ?? []) names.set(id, name);
+    return { ...toOpenAIMessage(message), name: message.toolCallId && names.get(message.toolCallId) };
+  });
+  const { tools = [], toolChoice = "auto", schema, time } = request;
+  const named = typeof toolChoice === "object" ? toolChoice.name : undefined;
+  const common = {
+    messages,
+    time,
+    thinking: request.reasoning,
+    toolChoice: typeof toolChoice === "string" ? toolChoice : ("required" as const),
+  };
+  // The prompt has every tool, escaped. The grammar needs them as they are, and only those that may be called.
+  const shown = hideInJson(JSON.stringify({ tools: tools.map(toOpenAITool), schema }));
+  const callable = { tools: tools.filter(({ name }) => (named ?? name) === name).map(toOpenAITool), schema };
+  const needsOwnFormat = request.draft === undefined && shown !== JSON.stringify(callable);
+  return {
+    input: { ...common, ...JSON.parse(shown) },
+    formatInput: needsOwnFormat ? { ...common, ...callable } : undefined,
+    replies,
+  };
 }

@@ -2,6 +2,7 @@ import { isDeepStrictEqual } from "node:util";
 import type { Message } from "../conversation/message";
 import type { Engine, PromptMessage, PromptRequest } from "../engine/engine";
 import { contextOverflow, throwIfAborted } from "../errors";
+import type { Tool } from "../tools/tool";
 import { compose, pinnedBefore, recalledIndexes, snapToTurn } from "./compose";
 import { type HistoryView, readWindow, type Window, type WindowPolicy } from "./policy";
 
@@ -10,6 +11,14 @@ export interface Setting extends Omit<PromptRequest, "messages" | "draft"> {
   readonly engine: Engine;
   readonly policy: WindowPolicy;
   readonly memo: Map<unknown, unknown>;
+  readonly tools: readonly Tool[];
+}
+
+export function requestOf(
+  { engine: _engine, policy: _policy, memo: _memo, ...fixed }: Setting,
+  messages: readonly PromptMessage[],
+): PromptRequest {
+  return { ...fixed, messages };
 }
 
 export interface Selection {
@@ -102,15 +111,21 @@ export class WindowSelector {
   #requestFor(window: Window): PromptRequest {
     const key = JSON.stringify([window.start, window.lead ?? [], window.recalled ?? []]);
     const request = this.#requests.get(key) ?? {
-      ...this.#request(compose(this.history, window)),
+      ...requestOf(this.setting, compose(this.history, window)),
       ...(this.ahead && { draft: "" }),
     };
     this.#requests.set(key, request);
     return request;
   }
 
+  /** For a policy's own questions to the model: the same prefix, and plain text for an answer. */
   #request(messages: readonly PromptMessage[]): PromptRequest {
-    const { engine: _engine, policy: _policy, memo: _memo, ...fixed } = this.setting;
-    return { ...fixed, messages };
+    return {
+      ...requestOf(this.setting, messages),
+      cacheKey: undefined,
+      toolChoice: "none",
+      schema: undefined,
+      reasoning: false,
+    };
   }
 }

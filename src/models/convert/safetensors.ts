@@ -1,6 +1,7 @@
 import { open, readdir } from "node:fs/promises";
 import { join } from "node:path";
 import { KvchatError } from "../../errors";
+import { readRange, withFile } from "../../files";
 import { chooseSafetensors } from "../choose-files";
 import { fromBfloats, fromHalves } from "./numbers";
 
@@ -31,26 +32,24 @@ export async function listTensors(folder: string): Promise<StoredTensor[]> {
 }
 
 async function listFile(path: string): Promise<StoredTensor[]> {
-  const headerLength = Number(new DataView(await readRange(path, 0, 8)).getBigUint64(0, true));
+  const headerLength = Number(new DataView(await readExactly(path, 0, 8)).getBigUint64(0, true));
   if (headerLength > MAX_HEADER_BYTES) throw new KvchatError("INVALID_MODEL", `${path} is not a safetensors file`);
-  const { __metadata__, ...entries } = JSON.parse(Buffer.from(await readRange(path, 8, headerLength)).toString());
+  const { __metadata__, ...entries } = JSON.parse(Buffer.from(await readExactly(path, 8, headerLength)).toString());
   return Object.entries<HeaderEntry>(entries).map(([name, { dtype, shape, data_offsets: offsets }]) => {
     const format = FORMATS[dtype];
     if (!format) throw new KvchatError("UNSUPPORTED", `${name} is stored as ${dtype}; use a GGUF of this model`);
     async function* read(length: number): AsyncIterable<Float32Array> {
       const step = length * format!.bytes;
       for (let at = offsets[0]; at < offsets[1]; at += step) {
-        yield format!.decode(await readRange(path, 8 + headerLength + at, Math.min(step, offsets[1] - at)));
+        yield format!.decode(await readExactly(path, 8 + headerLength + at, Math.min(step, offsets[1] - at)));
       }
     }
     return { name, shape, read };
   });
 }
 
-async function readRange(path: string, position: number, length: number): Promise<ArrayBuffer> {
-  const bytes = new Uint8Array(length);
-  const file = await open(path);
-  const { bytesRead } = await file.read(bytes, 0, length, position).finally(() => file.close());
-  if (bytesRead < length) throw new KvchatError("INVALID_MODEL", `${path} is truncated`);
+async function readExactly(path: string, position: number, length: number): Promise<ArrayBuffer> {
+  const bytes = await withFile(open(path), (file) => readRange(file, position, length));
+  if (bytes.length < length) throw new KvchatError("INVALID_MODEL", `${path} is truncated`);
   return bytes.buffer;
 }

@@ -1,0 +1,25 @@
+# ggml as shared libraries, flat and unversioned beside the addon, with a backend for each kind of CPU.
+# llama.cpp itself stays static.
+set(GGML_NATIVE OFF CACHE BOOL "" FORCE)
+set(GGML_BACKEND_DL ON CACHE BOOL "" FORCE)
+option(GGML_CPU_ALL_VARIANTS "" ON)
+option(GGML_LLAMAFILE "" ON)
+option(GGML_CUDA_GRAPHS "" ON)
+option(GGML_ALL_WARNINGS "" OFF)
+
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+# A generator expression keeps Visual Studio from adding a folder of its own.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/$<CONFIG>")
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/$<CONFIG>")
+
+set(BUILD_SHARED_LIBS ON)
+add_subdirectory(vendor/llama.cpp/ggml)
+set(BUILD_SHARED_LIBS OFF)
+
+foreach(library ggml ggml-base)
+  # Names of our own, since another addon in the process may bring another version of ggml.
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME kvchat-${library})
+  set_property(TARGET ${library} PROPERTY VERSION)
+  set_property(TARGET ${library} PROPERTY SOVERSION)
+endforeach()

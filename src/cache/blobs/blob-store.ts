@@ -1,0 +1,18 @@
+export interface BlobInfo {
+  key: string;
+  bytes: number;
+  /** Milliseconds since 1970. */
+  modifiedAt: number;
+}
+
+/** Where KV segments outlive the process. Keys are `folder/name`, in lower-case letters, digits and dashes. */
+export interface BlobStore {
+  /** The budget; the folders written to longest ago are deleted to keep it. */
+  readonly maxBytes: number;
+  /** One folder's blobs, or all. */
+  list(folder: string | undefined, signal: AbortSignal): Promise<BlobInfo[]>;
+  get(key: string, signal: AbortSignal): Promise<Uint8Array>;
+  /** Readers must see the whole blob or none of it. */
+  put(key: string, parts: readonly Uint8Array[], signal: AbortSignal): Promise<void>;
+  delete(keys: readonly string[], signal: AbortSignal): Promise<void>;
+}

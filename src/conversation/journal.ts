@@ -1,0 +1,91 @@
+import { randomBytes } from "node:crypto";
+import { KvchatError } from "../errors";
+import { expectFunction, expectString, invalid } from "../expect";
+import type { JsonObject } from "../json";
+import { MAX_KEY_LENGTH, type Store, type StoredRecord, type StoreKey } from "../stores/store";
+
+export interface StoreLocation {
+  store: Store;
+  id: string;
+  owner?: string;
+}
+
+/** One conversation's log in a store, and how much of it this process has seen. */
+export class Journal {
+  readonly #store: Store;
+  readonly key: StoreKey;
+  #version: string | null = null;
+
+  constructor({ store, id, owner }: StoreLocation) {
+    expectFunction(store?.append, "store.append");
+    if (expectString(id, "id", MAX_KEY_LENGTH) === "") throw invalid("some text", "id", id);
+    this.#store = store;
+    this.key = { id, owner: owner === undefined ? undefined : expectString(owner, "owner", MAX_KEY_LENGTH) };
+  }
+
+  /** Hands all records to `use`, and moves on to their version only if that succeeds. */
+  async read<T>(use: (records: JsonObject[]) => Promise<T>): Promise<T> {
+    const records = await this.#read();
+    if (records.length === 0) throw this.#notFound();
+    const result = await use(records.map(({ data }) => data));
+    this.#version = records.at(-1)!.version;
+    return result;
+  }
+
+  async append(data: JsonObject): Promise<void> {
+    const record = { version: randomBytes(12).toString("hex"), data };
+    while (!(await this.#tryAppend(record))) {
+      if (this.#version === null)
+        throw new KvchatError("CONFLICT", `The conversation ${this.#name} already exists; open it instead`);
+      const records = await this.#read();
+      if (records.length === 0) throw this.#notFound();
+      // A client that retries by itself is refused for the write that it has already made.
+      if (records.some(({ version }) => version === record.version)) break;
+      // Another process may have only prepared its next window, which changes no message.
+      const seen = records.findIndex(({ version }) => version === this.#version);
+      const unseen = seen < 0 ? [] : records.slice(seen + 1);
+      if (unseen.length === 0 || unseen.some((other) => Object.keys(other.data).join() !== "windows")) {
+        throw new KvchatError(
+          "CONFLICT",
+          `Someone else has written to the conversation ${this.#name}. Call reload() and try again.`,
+        );
+      }
+      this.#version = unseen.at(-1)!.version;
+    }
+    this.#version = record.version;
+  }
+
+  delete(): Promise<boolean> {
+    return this.#guarded(() => this.#store.delete(this.key));
+  }
+
+  #tryAppend(record: StoredRecord): Promise<boolean> {
+    return this.#guarded(() => this.#store.append(this.key, this.#version, record)).catch(async (error) => {
+      // The write may have arrived though its answer did not.
+      const records = await this.#read().catch(() => []);
+      if (records.some(({ version }) => version === record.version)) return true;
+      throw error;
+    });
+  }
+
+  #read(): Promise<StoredRecord[]> {
+    return this.#guarded(() => this.#store.read(this.key));
+  }
+
+  async #guarded<T>(call: () => Promise<T>): Promise<T> {
+    try {
+      return await call();
+    } catch (cause) {
+      if (cause instanceof KvchatError) throw cause;
+      throw new KvchatError("STORE_FAILED", `The store failed: ${(cause as Error)?.message || cause}`, { cause });
+    }
+  }
+
+  get #name(): string {
+    return JSON.stringify(this.key.id);
+  }
+
+  #notFound(): KvchatError {
+    return new KvchatError("NOT_FOUND", `The store has no conversation ${this.#name} for this owner`);
+  }
+}

@@ -1,0 +1,65 @@
+import { KvchatError } from "../errors";
+import { expectArray, expectObject, invalid } from "../expect";
+import { unansweredCalls } from "../tools/calls";
+import { resultText } from "../tools/run-calls";
+import type { History } from "./history";
+import { type MessageInput, readMessageInput } from "./message";
+
+/** Where a turn goes in the tree of messages, and what it adds before its reply. */
+export interface Placement {
+  parent: string | null;
+  inputs: readonly MessageInput[];
+}
+
+export interface ToolAnswer {
+  callId: string;
+  /** Goes to the model as JSON, unless it is a string. */
+  result: unknown;
+}
+
+/** Every result answers a call of the reply before it, and nothing else follows until all are answered. */
+export function placeAtEnd(history: History, inputs: readonly MessageInput[]): Placement {
+  let due = unansweredCalls(history.view(history.head, [])).map(({ id }) => id);
+  for (const { role, toolCallId, toolCalls = [] } of inputs) {
+    if (role === "tool" && !due.includes(toolCallId!))
+      throw invalid("the id of a call that awaits its result", "a tool's result", toolCallId);
+    if (role !== "tool" && due.length > 0) throw awaitingResults(due);
+    due = role === "tool" ? due.toSpliced(due.indexOf(toolCallId!), 1) : toolCalls.map(({ id }) => id);
+  }
+  return { parent: history.head, inputs };
+}
+
+export function placeAnswers(history: History, answers: readonly ToolAnswer[]): Placement {
+  const inputs = expectArray(answers, "answers").map((answer) => {
+    const { callId, result } = expectObject(answer, "an answer");
+    return readMessageInput({ role: "tool", toolCallId: callId, content: resultText(result) }, "an answer");
+  });
+  const view = history.view(history.head, []);
+  const placement = placeAtEnd(history, inputs);
+  const missing = unansweredCalls(view).filter(({ id }) => !inputs.some(({ toolCallId }) => toolCallId === id));
+  if (missing.length > 0) throw awaitingResults(missing.map(({ id }) => id));
+  if (inputs.length === 0 && view.at(-1)?.role !== "tool")
+    throw new KvchatError("INVALID_ARGUMENT", "No tool call awaits an answer");
+  return placement;
+}
+
+export function placeEdit(history: History, messageId: string, changes: Omit<MessageInput, "role">): Placement {
+  const { message, parent } = history.find(messageId);
+  if (message.role !== "user") throw invalid("a user's message (for a reply, use regenerate)", "edit", message.role);
+  const { content, pinned = message.pinned, metadata = message.metadata } = changes;
+  return { parent, inputs: [readMessageInput({ role: "user", content, pinned, metadata }, "the message")] };
+}
+
+export function placeRegeneration(history: History): Placement {
+  const view = history.view(history.head, []);
+  const question = view.at(view.turnStart(view.length));
+  if (question?.role !== "user") throw new KvchatError("INVALID_ARGUMENT", "There is no user message to answer");
+  return { parent: question.id, inputs: [] };
+}
+
+function awaitingResults(ids: string[]): KvchatError {
+  return new KvchatError(
+    "INVALID_ARGUMENT",
+    `The tool calls ${ids.join(", ")} await their results; give them to answer()`,
+  );
+}

@@ -1,0 +1,114 @@
+import { randomUUID } from "node:crypto";
+import { MAX_MESSAGE_LENGTH } from "../engine/generation-options";
+import { KvchatError } from "../errors";
+import { expectArray, expectNumber, expectObject, expectString } from "../expect";
+import { frozenJson, type JsonObject } from "../json";
+import { breather } from "../lifetime";
+import { MAX_KEY_LENGTH } from "../stores/store";
+import { type ChangeJson, readChange, writeChange } from "./change-json";
+import { type Change, History } from "./history";
+import type { Journal } from "./journal";
+
+export interface ConversationJson extends ChangeJson {
+  version: 1;
+  id: string;
+  createdAt: number;
+  system?: string;
+  owner?: string;
+  state: JsonObject;
+}
+
+type Identity = Partial<Pick<ConversationJson, "id" | "createdAt" | "system" | "owner" | "state">>;
+
+const MESSAGES_AT_ONCE = 200;
+
+/** All of a conversation that is saved. With a journal, a change reaches the store before it reaches memory. */
+export class Transcript {
+  readonly id: string;
+  readonly createdAt: number;
+  readonly system: string | undefined;
+  readonly owner: string | undefined;
+  readonly history: History = new History();
+  state: JsonObject;
+  journal: Journal | undefined;
+  #storedState: string;
+
+  constructor({ id = randomUUID(), createdAt = Date.now(), system, owner, state = {} }: Identity) {
+    this.id = expectString(id, "id", MAX_KEY_LENGTH);
+    this.createdAt = expectNumber(createdAt, "createdAt", 0, 8.64e15);
+    this.system = system === undefined ? undefined : expectString(system, "system", MAX_MESSAGE_LENGTH);
+    this.owner = owner === undefined ? undefined : expectString(owner, "owner", MAX_KEY_LENGTH);
+    this.#storedState = stateText(state);
+    this.state = JSON.parse(this.#storedState);
+  }
+
+  static fromJSON(json: ConversationJson): Transcript {
+    const transcript = new Transcript(identityOf(json));
+    transcript.history.apply(readChange(json));
+    return transcript;
+  }
+
+  /** The first record is a `ConversationJson`, and each other a change. It shares the event loop. */
+  static async fromRecords(records: readonly unknown[], source: string): Promise<Transcript> {
+    try {
+      const changes = records as (ChangeJson & { state?: JsonObject })[];
+      const state = changes.findLast((change) => change?.state)?.state;
+      const transcript = new Transcript({ ...identityOf(records[0] as ConversationJson), state });
+      const breathe = breather();
+      for (const { clear, messages = [], windows, head } of changes.map((change) => expectObject(change, "a record"))) {
+        transcript.history.apply(readChange({ clear }));
+        for (let first = 0; first < expectArray(messages, "messages").length; first += MESSAGES_AT_ONCE) {
+          transcript.history.apply(readChange({ messages: messages.slice(first, first + MESSAGES_AT_ONCE) }));
+          await breathe();
+        }
+        transcript.history.apply(readChange({ windows, head }));
+      }
+      return transcript;
+    } catch (cause) {
+      if ((cause as KvchatError).code === "UNSUPPORTED") throw cause;
+      throw new KvchatError("DAMAGED", `${source} is damaged: ${(cause as Error).message}`, { cause });
+    }
+  }
+
+  toJSON(): ConversationJson {
+    const { id, createdAt, system, owner } = this;
+    const state = JSON.parse(stateText(this.state));
+    return { version: 1, id, createdAt, system, owner, state, ...writeChange(this.history.toChange()) };
+  }
+
+  /** Throws now what `commit` would throw after a turn's work. */
+  checkState(): void {
+    if (this.journal) stateText(this.state);
+  }
+
+  /** The state is saved with every change but one that only prepares a window. */
+  async commit(change: Change, { withState = true }: { withState?: boolean } = {}): Promise<void> {
+    if (this.journal) {
+      const state = withState ? stateText(this.state) : this.#storedState;
+      await this.journal.append({
+        ...writeChange(change),
+        ...(state !== this.#storedState && { state: JSON.parse(state) }),
+      } as JsonObject);
+      this.#storedState = state;
+    }
+    this.history.apply(change);
+  }
+}
+
+function identityOf(json: ConversationJson): Identity {
+  const { version, id, createdAt } = expectObject(json, "a saved conversation");
+  if (version !== 1) {
+    const isNewer = Number.isInteger(version) && version > 1;
+    throw new KvchatError(
+      isNewer ? "UNSUPPORTED" : "INVALID_ARGUMENT",
+      isNewer
+        ? `The conversation has format version ${version}; upgrade kvchat`
+        : "This is not a saved kvchat conversation: it has no version",
+    );
+  }
+  return { ...json, id: expectString(id, "id"), createdAt: expectNumber(createdAt, "createdAt", 0, 8.64e15) };
+}
+
+function stateText(state: JsonObject): string {
+  return JSON.stringify(frozenJson(expectObject(state, "state"), "state"));
+}

@@ -1,0 +1,71 @@
+import { randomUUID } from "node:crypto";
+import { type FileHandle, link, mkdir, open, rename, rm } from "node:fs/promises";
+import { dirname } from "node:path";
+
+export interface WriteOptions {
+  /** Readable by the owner alone, as are the folders made for it. */
+  secret?: boolean;
+  /** False for what may be lost in a power cut. */
+  durable?: boolean;
+  /** Fails with EEXIST instead of replacing a file. */
+  exclusive?: boolean;
+}
+
+/** Whoever opens `path`, even after a crash, finds the old file or the whole new one. */
+export async function writeAtomically(
+  path: string,
+  write: (file: FileHandle) => Promise<unknown>,
+  { secret = false, durable = true, exclusive = false }: WriteOptions = {},
+): Promise<void> {
+  const firstCreated = await mkdir(dirname(path), { recursive: true, mode: secret ? 0o700 : 0o777 });
+  const temporary = `${path}.${randomUUID()}.incomplete`;
+  try {
+    await withFile(open(temporary, "wx", secret ? 0o600 : 0o666), async (file) => {
+      await write(file);
+      if (durable) await file.sync();
+    });
+    await (exclusive ? link : rename)(temporary, path);
+  } finally {
+    await rm(temporary, { force: true });
+  }
+  // Windows cannot open a folder, and needs no such step.
+  if (!durable || process.platform === "win32") return;
+  for (const folder of [dirname(path), ...(firstCreated ? [dirname(firstCreated)] : [])]) {
+    await withFile(open(folder), (handle) => handle.sync());
+  }
+}
+
+export async function withFile<T>(opening: Promise<FileHandle>, use: (file: FileHandle) => Promise<T>): Promise<T> {
+  const file = await opening;
+  try {
+    return await use(file);
+  } finally {
+    await file.close();
+  }
+}
+
+/** Unlike `writev`, this never stops short in silence, as on a full disk. */
+export async function writeAll(file: FileHandle, parts: readonly Uint8Array[]): Promise<void> {
+  const { bytesWritten } = await file.writev([...parts]);
+  let skip = bytesWritten;
+  for (const part of parts) {
+    if (skip < part.length) await file.writeFile(part.subarray(Math.max(0, skip)));
+    skip -= part.length;
+  }
+}
+
+/** Shorter at the end of the file. The bytes start a buffer of their own. */
+export async function readRange(file: FileHandle, position: number, length: number): Promise<Buffer<ArrayBuffer>> {
+  const bytes = Buffer.allocUnsafeSlow(length);
+  let filled = 0;
+  for (let read = 1; read > 0 && filled < length; filled += read) {
+    ({ bytesRead: read } = await file.read(bytes, filled, Math.min(length - filled, 2 ** 30), position + filled));
+  }
+  return bytes.subarray(0, filled);
+}
+
+/** For `catch`: a missing file gives undefined. */
+export function ifMissing(error: NodeJS.ErrnoException): undefined {
+  if (error.code === "ENOENT") return undefined;
+  throw error;
+}

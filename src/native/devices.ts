@@ -1,0 +1,27 @@
+import type { Device } from "../../binding/addon";
+import { addon } from "../../binding/load";
+import { KvchatError } from "../errors";
+import { expectOneOf } from "../expect";
+
+export type Gpu = "cuda" | "metal" | "vulkan";
+export const GPUS: readonly Gpu[] = ["cuda", "metal", "vulkan"];
+
+const BACKEND_NAMES: Record<Gpu, RegExp> = { cuda: /^cuda/i, metal: /^(mtl|metal)/i, vulkan: /^vulkan/i };
+
+/** The devices that this build can compute on. */
+export function devices(): Device[] {
+  return addon().devices();
+}
+
+/** Whether layers go on a GPU. One that is asked for, by kind or by a number of layers, must be there. */
+export function usesGpu(gpu: Gpu | false | undefined, gpuLayers: number | undefined): boolean {
+  if (gpu === false || gpuLayers === 0) return false;
+  const wanted = gpu === undefined ? /./ : BACKEND_NAMES[expectOneOf(gpu, "gpu", GPUS)];
+  if (devices().some(({ isGpu, backend }) => isGpu && wanted.test(backend))) return true;
+  if (gpu === undefined && gpuLayers === undefined) return false;
+  throw new KvchatError(
+    "UNSUPPORTED",
+    `This build of kvchat finds no ${gpu ?? "GPU"} device. Run "npx kvchat build --gpu ${gpu ?? GPUS.join("|")}" ` +
+      'where its toolkit and driver are installed, then check with "npx kvchat doctor".',
+  );
+}

@@ -1,0 +1,102 @@
+import type { ReplyFormat } from "../../binding/addon";
+import type { Generation, GenerationOptions, ReplyEvent, StopReason, TokenLogprob } from "../engine/engine";
+import { stopStringsOf } from "../engine/generation-options";
+import { logprobOf } from "./logprobs";
+import { type Delta, ReplyParser } from "./reply-parser";
+import { StopStrings } from "./stop-strings";
+import type { TokenText } from "./token-text";
+
+/** Turns sampled tokens into a streamed reply, and decides when it ends. */
+export class ReplyWriter {
+  /** The prefix's tokens, then the sampled ones. */
+  readonly tokens: number[];
+  generatedTokens = 0;
+  #stopReason: StopReason | undefined;
+  readonly #written: Delta = { text: "", reasoning: "" };
+  readonly #logprobs: TokenLogprob[] = [];
+  #firstTokenAt: number | undefined;
+  #lastTokenAt = 0;
+  /** The prefix is the caller's own, so stop strings do not apply to it. */
+  #exempt: number;
+  readonly #read: (token: number) => string;
+  readonly #parser: ReplyParser | undefined;
+  readonly #formatStops: StopStrings;
+  readonly #stops: StopStrings;
+
+  constructor(
+    private readonly tokenText: TokenText,
+    private readonly format: ReplyFormat,
+    private readonly options: GenerationOptions,
+    prefix: Int32Array,
+    private readonly onEvent: (event: ReplyEvent) => void = () => {},
+  ) {
+    this.tokens = [...prefix];
+    this.#exempt = options.prefix?.length ?? 0;
+    this.#read = tokenText.reader();
+    // A grammar of the caller's describes the whole reply, whatever the template expects.
+    this.#parser = !options.grammar && ReplyParser.isNeededFor(format) ? new ReplyParser(format) : undefined;
+    this.#formatStops = new StopStrings(format.stops);
+    this.#stops = new StopStrings(stopStringsOf(options));
+  }
+
+  /** Returns whether the reply goes on. */
+  push(token: number, logits: () => Float32Array): boolean {
+    const { tokenizer } = this.tokenText;
+    this.#lastTokenAt = performance.now();
+    if (this.#firstTokenAt === undefined) this.#write(this.options.prefix ?? "");
+    this.#firstTokenAt ??= this.#lastTokenAt;
+    if (tokenizer.endsGeneration(token)) {
+      this.#stopReason = "end";
+      return false;
+    }
+    this.tokens.push(token);
+    this.generatedTokens++;
+    if (this.options.logprobs !== undefined)
+      this.#logprobs.push(logprobOf(token, logits(), this.options.logprobs, tokenizer));
+    const piece = this.#read(token);
+    if (!tokenizer.isControl(token) || this.format.preserved.includes(piece))
+      this.#write(this.#formatStops.push(piece));
+    if (this.#formatStops.stopped) this.#stopReason = "end";
+    else if (this.generatedTokens === this.options.maxTokens) this.#stopReason = "maxTokens";
+    return this.#stopReason === undefined && !this.#stops.stopped;
+  }
+
+  /** A character whose last bytes never came is left out. */
+  finish(otherwise: StopReason): Omit<Generation, "usage"> {
+    this.#write(this.#formatStops.flush());
+    const { toolCalls = [], ...rest } = this.#parser?.finish(this.#stopReason === "end") ?? { text: "", reasoning: "" };
+    this.#route(rest);
+    this.#emit("text", this.#stops.flush());
+    const calls = this.#stops.stopped ? [] : toolCalls;
+    for (const call of calls) this.onEvent({ type: "toolCall", call });
+    const { text, reasoning } = this.#written;
+    return {
+      text,
+      ...(reasoning && { reasoning }),
+      ...(calls.length > 0 && { toolCalls: calls }),
+      ...(this.options.logprobs !== undefined && { logprobs: this.#logprobs }),
+      stopReason: this.#stops.stopped ? "stopString" : calls.length > 0 ? "toolCalls" : (this.#stopReason ?? otherwise),
+      tokenIds: this.tokens,
+      ...(this.#firstTokenAt !== undefined && { firstTokenAt: this.#firstTokenAt, lastTokenAt: this.#lastTokenAt }),
+    };
+  }
+
+  #write(raw: string): void {
+    const delta = this.#parser ? this.#parser.push(raw) : { text: raw, reasoning: "" };
+    if (delta) this.#route(delta);
+  }
+
+  #route({ text, reasoning }: Delta): void {
+    if (this.#stops.stopped) return;
+    const exempt = Math.max(0, this.#exempt - reasoning.length);
+    this.#exempt = Math.max(0, exempt - text.length);
+    this.#emit("reasoning", reasoning);
+    this.#emit("text", text.slice(0, exempt) + this.#stops.push(text.slice(exempt)));
+  }
+
+  #emit(type: keyof Delta, text: string): void {
+    if (text === "") return;
+    this.#written[type] += text;
+    this.onEvent({ type, text });
+  }
+}

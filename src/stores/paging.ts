@@ -1,0 +1,52 @@
+import { expectInteger, expectOptions, expectString, invalid } from "../expect";
+import { type ConversationPage, type ListOptions, MAX_KEY_LENGTH } from "./store";
+
+/** A place in a listing. `tieBreak` orders the conversations that were written at the same time. */
+export interface Position {
+  updatedAt: number;
+  tieBreak: string;
+}
+
+export function readListOptions(options: ListOptions = {}): {
+  owner: string | undefined;
+  limit: number;
+  before: Position;
+} {
+  const { owner, limit = 50, cursor } = expectOptions(options, "the list options", ["owner", "limit", "cursor"]);
+  const text =
+    cursor === undefined
+      ? `${Number.MAX_SAFE_INTEGER} `
+      : Buffer.from(expectString(cursor, "cursor"), "base64url").toString();
+  const [, time, tieBreak] = /^(\d+) ([^\0]*)$/.exec(text) ?? [];
+  if (!Number.isSafeInteger(Number(time))) throw invalid("the cursor of a page", "cursor", cursor);
+  if (owner !== undefined) expectString(owner, "owner", MAX_KEY_LENGTH);
+  return {
+    owner,
+    limit: expectInteger(limit, "limit", 1, 1000),
+    before: { updatedAt: Number(time), tieBreak: tieBreak! },
+  };
+}
+
+/** For stores that list in memory: the next `limit` + 1 items, newest first. */
+export function nextItems<T extends Position>(items: T[], before: Position, limit: number): T[] {
+  const newestFirst = (a: Position, b: Position): number =>
+    b.updatedAt - a.updatedAt || Number(b.tieBreak > a.tieBreak) - Number(b.tieBreak < a.tieBreak);
+  return items
+    .filter((item) => newestFirst(before, item) < 0)
+    .sort(newestFirst)
+    .slice(0, limit + 1);
+}
+
+/** Takes up to `limit` + 1 items; the one more shows that there is another page. */
+export function toPage(items: (Position & { id: string })[], limit: number): ConversationPage {
+  const last = items.length > limit ? items[limit - 1] : undefined;
+  return {
+    conversations: items.slice(0, limit).map(({ id, updatedAt }) => ({ id, updatedAt })),
+    ...(last && { cursor: Buffer.from(`${last.updatedAt} ${last.tieBreak}`).toString("base64url") }),
+  };
+}
+
+/** A row of a database's listing, whose id is `keyText` and breaks ties. */
+export function listedRow({ id, updated_at }: { id: string; updated_at: number | string }): Position & { id: string } {
+  return { id: JSON.parse(id), updatedAt: Number(updated_at), tieBreak: id };
+}

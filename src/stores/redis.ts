@@ -1,0 +1,97 @@
+import { digest } from "../digest";
+import { expectFunction, expectOptions, expectString } from "../expect";
+import { listedRow, readListOptions, toPage } from "./paging";
+import { expiry, keyText, parseRecords } from "./rows";
+import type { Store, StoreKey, StoreOptions } from "./store";
+
+/** A connected client of the `redis` package. */
+export interface RedisClient {
+  sendCommand(args: string[]): Promise<unknown>;
+}
+
+export interface RedisStoreOptions extends StoreOptions {
+  /** Default `"kvchat:"`. */
+  keyPrefix?: string;
+}
+
+const TIME_DIGITS = 16;
+
+/** An owner's index is a sorted set of "time id" members of equal score, so that it pages by both. */
+const PREAMBLE = `
+  local log, head, index, id = KEYS[1], KEYS[2], KEYS[3], ARGV[1]
+  local version, member = unpack(redis.call('HMGET', head, 'version', 'member'))`;
+
+const APPEND = `${PREAMBLE}
+  local previous, next, row, now, oldest, ttl = unpack(ARGV, 2)
+  if (version or '') ~= previous or (version and redis.call('EXISTS', log) == 0) then return 0 end
+  if member then redis.call('ZREM', index, member) else redis.call('DEL', log) end
+  redis.call('RPUSH', log, row)
+  redis.call('HSET', head, 'version', next, 'member', now .. id)
+  redis.call('ZADD', index, 0, now .. id)
+  redis.call('ZREMRANGEBYLEX', index, '-', '(' .. oldest)
+  for _, key in ipairs(KEYS) do
+    if ttl == '' then redis.call('PERSIST', key) else redis.call('PEXPIRE', key, ttl) end
+  end
+  return 1`;
+
+const DELETE = `${PREAMBLE}
+  if member then redis.call('ZREM', index, member) end
+  return redis.call('DEL', log, head)`;
+
+/** Conversations as Redis lists. They are as durable as the server's `appendfsync` setting. */
+export function redisStore(client: RedisClient, options: RedisStoreOptions = {}): Store {
+  expectFunction(client?.sendCommand, "the client's sendCommand");
+  const oldest = expiry(expectOptions(options, "redisStore's options", ["ttlMs", "keyPrefix"]));
+  const prefix = expectString(options.keyPrefix ?? "kvchat:", "keyPrefix");
+  const indexOf = (owner: string | undefined): string => `${prefix}{${digest(keyText(owner))}}`;
+  const logOf = ({ owner, id }: StoreKey): string => `${indexOf(owner)}:${digest(keyText(id))}`;
+  const sortable = (time: number): string => String(Math.max(0, time)).padStart(TIME_DIGITS, "0");
+  const run = async (script: string, key: StoreKey, ...args: string[]): Promise<boolean> =>
+    Number(
+      await client.sendCommand([
+        "EVAL",
+        script,
+        "3",
+        logOf(key),
+        `${logOf(key)}:head`,
+        indexOf(key.owner),
+        keyText(key.id),
+        ...args,
+      ]),
+    ) > 0;
+  return {
+    append: (key, previous, { version, data }) =>
+      run(
+        APPEND,
+        key,
+        previous ?? "",
+        version,
+        `${version} ${JSON.stringify(data)}`,
+        sortable(Date.now()),
+        sortable(oldest()),
+        String(options.ttlMs ?? ""),
+      ),
+    async read(key) {
+      const rows = (await client.sendCommand(["LRANGE", logOf(key), "0", "-1"])) as string[];
+      return parseRecords(
+        rows.map((row) => ({ version: row.slice(0, row.indexOf(" ")), data: row.slice(row.indexOf(" ")) })),
+      );
+    },
+    async list(listOptions) {
+      const { owner, limit, before } = readListOptions(listOptions);
+      const range = [
+        `(${sortable(before.updatedAt)}${before.tieBreak}`,
+        `[${sortable(oldest())}`,
+        "LIMIT",
+        "0",
+        String(limit + 1),
+      ];
+      const members = (await client.sendCommand(["ZREVRANGEBYLEX", indexOf(owner), ...range])) as string[];
+      return toPage(
+        members.map((member) => listedRow({ id: member.slice(TIME_DIGITS), updated_at: member.slice(0, TIME_DIGITS) })),
+        limit,
+      );
+    },
+    delete: (key) => run(DELETE, key),
+  };
+}

@@ -1,0 +1,30 @@
+import { expectInteger, invalid } from "../expect";
+import { breather } from "../lifetime";
+import type { StoredRecord, StoreOptions } from "./store";
+
+/** Any string as plain text without NUL or lone surrogates, which databases refuse or change. */
+export function keyText(value: string | undefined): string {
+  return JSON.stringify(value ?? null);
+}
+
+/** Returns a function giving the time of the oldest write that has not expired. */
+export function expiry({ ttlMs }: StoreOptions): () => number {
+  if (ttlMs !== undefined) expectInteger(ttlMs, "ttlMs", 1, Number.MAX_SAFE_INTEGER);
+  return () => (ttlMs === undefined ? 0 : Date.now() - ttlMs);
+}
+
+/** Parses stored records without holding the event loop for long. */
+export async function parseRecords(rows: readonly { version: string; data: string }[]): Promise<StoredRecord[]> {
+  const records: StoredRecord[] = [];
+  const breathe = breather();
+  for (const { version, data } of rows) {
+    records.push({ version, data: JSON.parse(data) });
+    await breathe();
+  }
+  return records;
+}
+
+export function expectTablePrefix(prefix: unknown = "kvchat"): string {
+  if (typeof prefix === "string" && /^[a-z_][a-z0-9_]{0,39}$/.test(prefix)) return prefix;
+  throw invalid("up to 40 lower-case letters, digits or underscores", "tablePrefix", prefix);
+}
