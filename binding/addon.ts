@@ -86,8 +86,8 @@ export interface ReplyFormat {
   handle: FormatHandle;
   /** The end of the prompt that opens the reply. */
   replyHeader: string;
-  /** It has a grammar, for tool calls or a schema. */
-  constrained: boolean;
+  /** It may hold tool calls, or must fit a schema. */
+  structured: boolean;
   reasons: boolean;
   /** The spellings of the control tokens that the parser must see. */
   preserved: string[];

@@ -77,6 +77,7 @@ Napi::Value render(const Call& call) {
       auto& params = format->params = common_chat_templates_apply(chat->parsed.get(), inputs);
       format->parser = common_chat_parser_params(params);
       format->parser.parser = std::move(params.parser);
+      format->hasTools = !inputs.tools.empty();
       format->grammarCoversHeader = chat->isJinja && !params.grammar.empty();
       if (params.grammar.empty() && !inputs.json_schema.empty()) {
         params.grammar = json_schema_to_grammar(common_json::parse(inputs.json_schema));
@@ -88,7 +89,7 @@ Napi::Value render(const Call& call) {
     auto rendering = Napi::Object::New(env);
     rendering["prompt"] = std::exchange(params.prompt, {}).str();
     rendering["replyHeader"] = params.generation_prompt;
-    rendering["constrained"] = !params.grammar.empty();
+    rendering["structured"] = format->hasTools || !params.grammar.empty();
     rendering["reasons"] = params.supports_thinking;
     rendering["preserved"] = toArray(env, params.preserved_tokens);
     rendering["stops"] = toArray(env, params.additional_stops);

@@ -6,5 +6,5 @@ const modified = (/** @type {string} */ path) => statSync(path, { throwIfNoEntry
 
 if (modified("node_modules/.package-lock.json") < modified("package-lock.json")) {
   console.error("kvchat: installing dependencies");
-  execSync("npm ci --include=dev", { stdio: ["ignore", 2, 2] });
+  execSync("npm ci --include=dev --ignore-scripts", { stdio: ["ignore", 2, 2] });
 }

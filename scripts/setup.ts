@@ -1,32 +1,23 @@
-import { rmSync } from "node:fs";
-import { availableParallelism } from "node:os";
 import { join } from "node:path";
-import { announce, packageFile, root, run } from "./shell";
+import { compileAddon } from "../src/build/compile";
+import { requireToolchain } from "../src/build/toolchain";
+import { announce, root } from "./shell";
 import { whenChanged } from "./stamp";
-import { requireToolchain } from "./toolchain";
+import { compileTypeScript } from "./typescript";
 import { vendorLlamaCpp } from "./vendor";
 
-const inRoot = (...paths: string[]): string[] => paths.map((path) => join(root, path));
-
 function buildAddon(): void {
-  const inputs = inRoot("CMakeLists.txt", "cmake", "native", "vendor/llama.cpp/.git/kvchat.stamp");
+  const inputs = ["CMakeLists.txt", "cmake", "native", "vendor/llama.cpp/.git/kvchat.stamp"].map((path) =>
+    join(root, path),
+  );
   whenChanged(join(root, "build/addon.stamp"), inputs, () => {
     announce("building the addon (minutes the first time)");
-    const cmakeJs = packageFile("cmake-js", "bin/cmake-js");
-    run(process.execPath, [cmakeJs, "build", "--log-level=warn", `--parallel=${availableParallelism()}`]);
-  });
-}
-
-function compileTypeScript(): void {
-  whenChanged(join(root, "dist/source.stamp"), inRoot("tsconfig.json", "binding", "src"), () => {
-    announce("compiling TypeScript");
-    rmSync(join(root, "dist"), { recursive: true, force: true });
-    run(process.execPath, [packageFile("typescript", "bin/tsc")]);
+    compileAddon(root, join(root, "build"));
   });
 }
 
 try {
-  requireToolchain();
+  requireToolchain({ git: ["git"] });
   vendorLlamaCpp();
   buildAddon();
   compileTypeScript();

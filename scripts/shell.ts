@@ -1,4 +1,4 @@
-import { execFileSync, spawnSync } from "node:child_process";
+import { execFileSync } from "node:child_process";
 import { join } from "node:path";
 
 export const root: string = join(__dirname, "..");
@@ -16,11 +16,7 @@ export function capture(command: string, args: string[], cwd: string = root): st
   return execFileSync(command, args, { cwd, encoding: "utf8", stdio: "pipe", maxBuffer: 1 << 28 }).trim();
 }
 
-export function isInstalled(command: string): boolean {
-  return spawnSync(command, ["--version"]).error === undefined;
-}
-
-/** The arguments that make Node run a file of an installed package, on every platform. */
+/** A file of an installed package, for Node to run the same way on every platform. */
 export function packageFile(name: string, file: string): string {
   return join(root, "node_modules", name, file);
 }

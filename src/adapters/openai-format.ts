@@ -1,5 +1,5 @@
 import { type MessageInput, readMessageInput } from "../conversation/message";
-import type { PromptMessage, ToolCall, ToolChoice, ToolDefinition } from "../engine/engine";
+import type { PromptMessage, StopReason, ToolCall, ToolChoice, ToolDefinition } from "../engine/engine";
 import { KvchatError } from "../errors";
 import { expectArray, expectObject, invalid } from "../expect";
 import { type JsonObject, parseJson } from "../json";
@@ -28,7 +28,7 @@ interface LooseMessage {
   tool_calls?: { id?: string; function?: { name: string; arguments?: unknown } }[] | null;
 }
 
-const TEXT_PARTS = ["text", "input_text", "output_text"];
+const TEXT_PARTS = ["text", "input_text", "output_text", "reasoning_text"];
 
 export function toOpenAICall({ id, name, arguments: text }: ToolCall): OpenAICall {
   return { id, type: "function", function: { name, arguments: text } };
@@ -124,4 +124,9 @@ function parseDocument(text: string): unknown {
   return isLines && lines.length > 0
     ? lines.map((line, index) => parseJson(line, `Line ${index + 1}`))
     : parseJson(text, "The file");
+}
+
+export function finishReasonOf(stopReason: StopReason): "stop" | "length" | "tool_calls" {
+  if (stopReason === "toolCalls") return "tool_calls";
+  return stopReason === "maxTokens" || stopReason === "contextFull" ? "length" : "stop";
 }

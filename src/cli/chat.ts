@@ -1,17 +1,20 @@
+import { join } from "node:path";
 import { parseArgs } from "node:util";
 import { Conversation } from "../conversation/conversation";
 import { checkGenerationOptions } from "../engine/generation-options";
 import { KvchatError } from "../errors";
-import { expectOneOf } from "../expect";
+import { expectOneOf, invalid } from "../expect";
 import { recall } from "../window/recall";
 import { summarize } from "../window/summarize";
 import { truncateHead } from "../window/truncate-head";
 import { engineFlags, engineUsage, loadEngineFromFlags, numberFlag } from "./engine-flags";
 import { Input } from "./input";
+import { chatStore, dataFolder, describePastChats } from "./past-chats";
 import { Session } from "./session";
 import { handleLine, slashUsage } from "./slash-commands";
-import { note, printable } from "./terminal";
+import { note, preview, printable } from "./terminal";
 
+const KV_BYTES = 2 * 2 ** 30;
 const policies = { truncate: truncateHead, shift: () => truncateHead({ kv: "shift" }), summarize, recall };
 
 export const usage: string = `Usage: kvchat chat --model SOURCE [options]
@@ -22,26 +25,60 @@ ${engineUsage}
   --temperature X       0 always picks the likeliest token (0.8)
   --max-tokens N        The longest reply
   --seed N              Makes sampling repeatable
+  --no-reasoning        Switches a thinking model's reasoning off
+  --resume [ID]         Goes on with a past chat (the latest)
+  --list                Lists past chats
+  --no-history          Keeps nothing; otherwise chats are kept in ${dataFolder()}
 
 Piped input is one message a line. In the chat:
 ${slashUsage()}`;
 
 export async function run(args: string[]): Promise<void> {
-  const text = { type: "string" } as const;
-  const flags = { ...engineFlags, system: text, window: text, temperature: text, "max-tokens": text, seed: text };
-  const { values } = parseArgs({ args, options: flags });
+  const [text, flag] = [{ type: "string" }, { type: "boolean" }] as const;
+  const own = {
+    system: text,
+    window: text,
+    temperature: text,
+    "max-tokens": text,
+    seed: text,
+    resume: flag,
+    list: flag,
+  };
+  const flags = { ...engineFlags, ...own, "no-history": flag, "no-reasoning": flag };
+  const { values, positionals } = parseArgs({ args, options: flags, allowPositionals: true });
+  if (positionals.length > (values.resume ? 1 : 0))
+    throw invalid("only options (--help lists them)", "chat", positionals.at(-1));
+  if (values.list) return console.log(printable(await describePastChats(chatStore())));
   const names = Object.keys(policies) as (keyof typeof policies)[];
   const window = policies[expectOneOf(values.window?.toLowerCase() ?? "truncate", "--window", names)]();
+  const behaviour = { window, ...(values["no-reasoning"] && { reasoning: false }) };
   const options = {
     temperature: numberFlag(values, "temperature"),
     maxTokens: numberFlag(values, "max-tokens"),
     seed: numberFlag(values, "seed"),
   };
   checkGenerationOptions(options);
+  if (values.resume && values.system !== undefined)
+    throw invalid("no --system, since a chat keeps its own,", "--resume", values.system);
+  const id = values.resume
+    ? (positionals[0] ?? (await chatStore().list({ limit: 1 })).conversations[0]?.id)
+    : undefined;
+  if (values.resume && id === undefined) throw new KvchatError("NOT_FOUND", "There is no past chat to resume");
 
-  const engine = await loadEngineFromFlags(values);
+  const store = values["no-history"] ? undefined : chatStore();
+  const engine = await loadEngineFromFlags(
+    values,
+    store && { cache: { dir: join(dataFolder(), "kv"), diskBytes: KV_BYTES } },
+  );
   try {
-    await converse(new Session(engine, new Conversation(engine, { system: values.system, window }), options));
+    let chat = new Conversation(engine, { system: values.system, ...behaviour });
+    if (id !== undefined) {
+      chat = await Conversation.open(engine, { store: chatStore(), id, ...behaviour });
+      note(
+        `Resumed ${id}: ${chat.messages.length} messages, the last "${preview(chat.messages.at(-1)?.content ?? "")}"`,
+      );
+    }
+    await converse(new Session({ engine, options, behaviour, store }, store ? chat : chat.fork(), id !== undefined));
   } finally {
     await engine.dispose();
   }
@@ -53,7 +90,7 @@ async function converse(session: Session): Promise<void> {
     onInterrupt: () => session.interrupt(),
   });
   if (input.interactive) {
-    note(`${session.engine.model.info.description}. /help lists the commands; Ctrl-D leaves.`);
+    note(`${session.settings.engine.model.info.description}. /help lists the commands; Ctrl-D leaves.`);
     session.prefill("");
   }
   while (!session.ended) {

@@ -1,4 +1,5 @@
 import type { KvType } from "../../binding/addon";
+import type { EngineOptions } from "../engine/engine-options";
 import { loadEngine } from "../engine/load-engine";
 import type { LocalEngine } from "../engine/local-engine";
 import { KvchatError } from "../errors";
@@ -8,7 +9,7 @@ import { note, progressPrinter } from "./terminal";
 type TextFlag = { type: "string" };
 
 export const engineFlags: Record<
-  "model" | "context-size" | "parallel" | "threads" | "gpu-layers" | "kv-type" | "chat-template",
+  "model" | "context-size" | "parallel" | "threads" | "gpu-layers" | "kv-type" | "chat-template" | "cache-dir",
   TextFlag
 > & { lora: TextFlag & { multiple: true }; verbose: { type: "boolean" } } = {
   model: { type: "string" },
@@ -18,6 +19,7 @@ export const engineFlags: Record<
   "gpu-layers": { type: "string" },
   "kv-type": { type: "string" },
   "chat-template": { type: "string" },
+  "cache-dir": { type: "string" },
   lora: { type: "string", multiple: true },
   verbose: { type: "boolean" },
 };
@@ -29,6 +31,7 @@ export const engineUsage = `  --model SOURCE        A GGUF file, or hf:owner/rep
   --gpu-layers N        Layers on the GPU (as many as fit)
   --kv-type TYPE        f16 or q8_0 (f16)
   --chat-template TEXT  A built-in template's name, or Jinja text
+  --cache-dir DIR       Keeps KV state there, to resume warm after a restart
   --lora FILE           A LoRA adapter; may be repeated
   --verbose             Show llama.cpp's log`;
 
@@ -44,7 +47,7 @@ export function numberFlag<Name extends string>(values: Partial<Record<Name, str
   return Number(text);
 }
 
-export function loadEngineFromFlags(values: EngineValues): Promise<LocalEngine> {
+export function loadEngineFromFlags(values: EngineValues, more: EngineOptions = {}): Promise<LocalEngine> {
   if (values.model === undefined) {
     throw new KvchatError("INVALID_ARGUMENT", "Name a model with --model: a GGUF file, or hf:owner/repo[:quant]");
   }
@@ -58,5 +61,7 @@ export function loadEngineFromFlags(values: EngineValues): Promise<LocalEngine> 
     adapters: values.lora,
     logger: values.verbose ? note : undefined,
     onProgress: progressPrinter(),
+    ...more,
+    ...(values["cache-dir"] !== undefined && { cache: { dir: values["cache-dir"] } }),
   });
 }

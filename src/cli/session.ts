@@ -1,21 +1,48 @@
-import type { Conversation } from "../conversation/conversation";
+import { randomBytes } from "node:crypto";
+import type { Behaviour } from "../conversation/behaviour";
+import { Conversation } from "../conversation/conversation";
 import type { Reply, ReplyResult } from "../conversation/reply";
 import type { GenerationOptions } from "../engine/engine";
 import type { LocalEngine } from "../engine/local-engine";
-import { note, printable } from "./terminal";
+import { hasCode } from "../errors";
+import type { Store } from "../stores/store";
+import { dim, note, printable } from "./terminal";
+
+export interface SessionSettings {
+  engine: LocalEngine;
+  options: GenerationOptions;
+  behaviour: Behaviour;
+  /** Where chats are kept, unless they are not to be. */
+  store: Store | undefined;
+}
 
 const STOP_NOTES = { maxTokens: "reached --max-tokens", contextFull: "filled the window", aborted: "stopped" };
 
 /** One sitting at the terminal: the current conversation, and the reply that is being printed. */
 export class Session {
   ended = false;
+  #chat: Conversation;
+  #isStored: boolean;
   #reply: Reply | undefined;
 
   constructor(
-    readonly engine: LocalEngine,
-    public chat: Conversation,
-    readonly options: GenerationOptions,
-  ) {}
+    readonly settings: SessionSettings,
+    chat: Conversation,
+    isStored: boolean,
+  ) {
+    this.#chat = chat;
+    this.#isStored = isStored;
+  }
+
+  get chat(): Conversation {
+    return this.#chat;
+  }
+
+  switchTo(chat: Conversation): void {
+    this.#chat = chat;
+    this.#isStored = false;
+    this.prefill("");
+  }
 
   /** Returns whether there was a reply to stop. */
   interrupt(): boolean {
@@ -25,15 +52,36 @@ export class Session {
 
   /** A draft that cannot be evaluated is reported when it is sent. */
   prefill(draft: string): void {
-    this.chat.prefill(draft).catch(() => {});
+    this.#chat.prefill(draft).catch(() => {});
   }
 
-  async show(reply: Reply): Promise<void> {
-    this.#reply = reply;
+  async show(ask: (chat: Conversation, options: GenerationOptions) => Reply): Promise<void> {
+    const { engine, store, behaviour, options } = this.settings;
+    // A chat is stored from its first turn on, so that opening and leaving adds nothing to the list.
+    if (store && !this.#isStored) {
+      this.#chat = await Conversation.create(engine, {
+        store,
+        id: randomBytes(4).toString("hex"),
+        from: this.#chat,
+        ...behaviour,
+      });
+      this.#isStored = true;
+    }
+    this.#reply = ask(this.#chat, options);
     try {
-      for await (const text of reply) process.stdout.write(printable(text));
+      let previous: string | undefined;
+      for await (const event of this.#reply.events()) {
+        if (previous === "reasoning" && event.type !== previous) process.stderr.write("\n");
+        if (event.type === "reasoning") process.stderr.write(dim(event.text));
+        if (event.type === "text") process.stdout.write(printable(event.text));
+        previous = event.type;
+      }
       process.stdout.write("\n");
-      note(describe(await reply));
+      note(describe(await this.#reply));
+    } catch (error) {
+      if (!hasCode(error, "CONFLICT")) throw error;
+      await this.#chat.reload();
+      note("\nThis chat went on in another window, so that turn was not kept. It is now up to date; send again.");
     } finally {
       this.#reply = undefined;
     }

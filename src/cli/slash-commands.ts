@@ -1,5 +1,9 @@
+import { homedir } from "node:os";
+import { Conversation } from "../conversation/conversation";
 import type { Message } from "../conversation/message";
 import { KvchatError } from "../errors";
+import { loadChatFile, saveChatFile } from "./chat-files";
+import { chatStore, describePastChats } from "./past-chats";
 import type { Session } from "./session";
 import { megabytes, note, preview } from "./terminal";
 
@@ -12,12 +16,12 @@ interface SlashCommand {
 const commands: Record<string, SlashCommand> = {
   retry: {
     summary: "Answer the last message again",
-    run: (session) => session.show(session.chat.regenerate({ ...session.options, seed: undefined })),
+    run: (session) => session.show((chat, options) => chat.regenerate({ ...options, seed: undefined })),
   },
   edit: {
     argument: "TEXT",
     summary: "Replace your last message",
-    run: (session, text) => session.show(session.chat.edit(lastQuestion(session).id, text, session.options)),
+    run: (session, text) => session.show((chat, options) => chat.edit(lastQuestion(session).id, text, options)),
   },
   undo: {
     summary: "Take back the last turn",
@@ -29,15 +33,36 @@ const commands: Record<string, SlashCommand> = {
     },
   },
   clear: {
-    summary: "Start over",
-    async run(session) {
-      await session.chat.clear();
+    summary: "Start a new chat",
+    run(session) {
+      const { engine, behaviour } = session.settings;
+      session.switchTo(new Conversation(engine, { system: session.chat.system, ...behaviour }));
       note("Cleared");
     },
   },
+  save: {
+    argument: "FILE",
+    summary: "Write a snapshot, or plain messages if FILE ends in .json",
+    async run({ chat }, path) {
+      await saveChatFile(chat, typedPath(path));
+      note(`Saved ${chat.messages.length} messages`);
+    },
+  },
+  load: {
+    argument: "FILE",
+    summary: "Go on from such a file",
+    async run(session, path) {
+      const chat = await loadChatFile(session.settings.engine, typedPath(path), session.settings.behaviour);
+      session.switchTo(chat);
+      note(
+        `Loaded ${chat.messages.length} messages${chat.coldReason ? `. ${chat.coldReason}, so they are evaluated again` : ""}`,
+      );
+    },
+  },
+  chats: { summary: "List past chats, for --resume", run: async () => note(await describePastChats(chatStore())) },
   stats: {
     summary: "Show what the cache holds and has saved",
-    run({ engine, chat }) {
+    run({ settings: { engine }, chat }) {
       const { usage, bytes } = engine.stats();
       note(`${chat.messages.length} messages on this branch, of ${chat.branches().length}`);
       note(
@@ -65,7 +90,8 @@ export function slashUsage(): string {
 /** Runs a line as a command, or sends it. A path such as /etc/hosts is a message. */
 export async function handleLine(session: Session, line: string): Promise<void> {
   const [, typed, argument = ""] = /^\/([a-z]+)(?:\s+(.*))?$/is.exec(line) ?? [];
-  if (typed === undefined) return session.show(session.chat.send(line.replace(/^\/(?=\/[a-z])/i, ""), session.options));
+  if (typed === undefined)
+    return session.show((chat, options) => chat.send(line.replace(/^\/(?=\/[a-z])/i, ""), options));
   const name = typed.toLowerCase();
   if (!Object.hasOwn(commands, name))
     throw new KvchatError("INVALID_ARGUMENT", `Unknown command /${typed}; /help lists them`);
@@ -73,6 +99,11 @@ export async function handleLine(session: Session, line: string): Promise<void> 
   if (command.argument && argument === "")
     throw new KvchatError("INVALID_ARGUMENT", `Usage: /${name} ${command.argument}`);
   await command.run(session, argument);
+}
+
+/** As a shell would read it, and as terminals paste a dragged file. */
+function typedPath(typed: string): string {
+  return typed.replace(/^(["'])(.*)\1$/, "$2").replace(/^~(?=[/\\])/, () => homedir());
 }
 
 function lastQuestion({ chat }: Session): Message {

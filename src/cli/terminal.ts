@@ -8,8 +8,15 @@ export function printable(text: string): string {
 
 /** Goes to stderr, so that stdout holds only the replies. */
 export function note(text: string): void {
-  const shown = printable(text);
-  console.error(process.stderr.isTTY && process.stderr.hasColors() ? styleText("dim", shown) : shown);
+  console.error(dim(text));
+}
+
+export function dim(text: string): string {
+  return process.stderr.isTTY && process.stderr.hasColors() ? styleText("dim", printable(text)) : printable(text);
+}
+
+export function printFields(fields: readonly [name: string, value: string][]): void {
+  for (const [name, value] of fields) console.log(printable(name.padEnd(13) + value));
 }
 
 export function preview(text: string): string {

@@ -77,10 +77,11 @@ export class Conversation {
       state = from?.state,
       ...behaviour
     } = expectObject(options, "the options");
+    const source = from === undefined ? undefined : from.#transcript;
     const journal = new Journal({ store, id, owner });
-    const transcript = new Transcript({ id, system, owner, state, createdAt: from && from.#transcript.createdAt });
+    const transcript = new Transcript({ id, system, owner, state, createdAt: source?.createdAt });
     const chat = new Conversation(engine).#become(transcript, behaviour);
-    if (from) transcript.history.apply(from.#transcript.history.toChange());
+    if (source) transcript.history.apply(source.history.toChange());
     await journal.append(transcript.toJSON() as unknown as JsonObject);
     transcript.journal = journal;
     return chat;

@@ -1,7 +1,7 @@
 import { addUsage, emptyUsage, type Generation, type ReplyEvent, type ToolCall } from "../engine/engine";
-import { KvchatError } from "../errors";
 import { unansweredCalls } from "../tools/calls";
 import { runCall } from "../tools/run-calls";
+import { parseValue } from "../tools/schema";
 import type { Window } from "../window/policy";
 import { type Selection, type Setting, WindowSelector } from "../window/selector";
 import { type Change, chain, type History } from "./history";
@@ -38,7 +38,7 @@ export class Turn {
   ) {}
 
   async run(): Promise<{ change: Change; result: ReplyResult<unknown> }> {
-    const { parent, inputs, maxSteps, signal } = this.input;
+    const { parent, inputs, maxSteps, signal, schema } = this.input;
     await this.#add(inputs);
     const before = this.history.windowAt(parent);
     let stopReason: Generation["stopReason"] | undefined;
@@ -62,7 +62,7 @@ export class Turn {
     const result = {
       text: this.#steps.map(({ text }) => text).join(""),
       reasoning: this.#steps.map(({ reasoning }) => reasoning).join(""),
-      value: stopReason === "end" ? await this.#valueOf(message.content) : undefined,
+      value: stopReason === "end" && schema ? await parseValue(schema, message.content) : undefined,
       toolCalls: this.#pendingCalls(),
       ...(this.input.generation.logprobs !== undefined && {
         logprobs: this.#steps.flatMap(({ logprobs }) => logprobs ?? []),
@@ -138,18 +138,6 @@ export class Turn {
 
   #pendingCalls(): ToolCall[] {
     return unansweredCalls(this.#added);
-  }
-
-  async #valueOf(text: string): Promise<unknown> {
-    try {
-      return await this.input.schema?.validate(JSON.parse(text));
-    } catch (cause) {
-      throw new KvchatError(
-        "INVALID_OUTPUT",
-        `The reply ${text.slice(0, 200)} does not fit the schema: ${(cause as Error).message}`,
-        { cause },
-      );
-    }
   }
 }
 

@@ -39,6 +39,8 @@ export interface PromptRequest {
   readonly draft?: string;
   readonly tools?: readonly ToolDefinition[];
   readonly toolChoice?: ToolChoice;
+  /** False allows one call a reply. */
+  readonly parallelCalls?: boolean;
   /** A JSON Schema for the reply. */
   readonly schema?: JsonObject;
   /** False switches a thinking model's reasoning off. */
@@ -83,6 +85,8 @@ export interface GenerationHooks {
   shorten?(replyTokens: number): Promise<PromptRequest | undefined>;
   /** Runs only while no other request does. */
   background?: boolean;
+  /** Skips reasoning where that leaves the prompt as it is. */
+  direct?: boolean;
 }
 
 export type StopReason = "end" | "stopString" | "maxTokens" | "contextFull" | "aborted" | "toolCalls" | "maxSteps";

@@ -16,7 +16,7 @@ export class Exporter {
     // Shifted cells are approximate, and must not pass for exact ones later.
     const limit = prompt.mayShift ? prompt.headLength : prompt.tokens.length;
     return cache.ram.holding(async () => {
-      while (await scheduler.betweenSteps(() => cache.storeNextOf(prompt, limit)));
+      await this.#storeLive(prompt, limit);
       const { segments, length } = cache.ram.find(prompt, limit);
       const checkpoints = [...prompt.boundaries, limit].flatMap(
         (at) => cache.ram.find(prompt, Math.min(at, limit)).checkpoint ?? [],
@@ -38,9 +38,15 @@ export class Exporter {
   adopt(prompt: Prompt, { segments, checkpoints }: Omit<SavedState, "fingerprint">): Promise<void> {
     const { cache, scheduler } = this;
     return cache.ram.holding(async () => {
+      // A segment needs those before it, which may so far be only live.
+      await this.#storeLive(prompt, segments[0]?.start ?? 0);
       for (const segment of segments) cache.ram.addSegment(prompt, segment);
       for (const checkpoint of checkpoints) cache.ram.addCheckpoint(prompt, checkpoint);
       if (cache.ram.bytes > cache.ram.budget) await scheduler.betweenSteps(() => cache.makeLive(prompt));
     });
+  }
+
+  async #storeLive(prompt: Prompt, limit: number): Promise<void> {
+    while (limit > 0 && (await this.scheduler.betweenSteps(() => this.cache.storeNextOf(prompt, limit))));
   }
 }

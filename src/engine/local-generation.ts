@@ -40,8 +40,8 @@ export async function generateLocally(
   const { format } = prompt;
   const writer = new ReplyWriter(parts.tokenText, format, options, prefix, hooks.onEvent);
   // Some templates open a reasoning block whatever they are told; a budget of nothing closes it.
-  const reasoningBudget = request.reasoning === false ? 0 : (options.reasoningBudget ?? -1);
-  const usesFormat = format.constrained || (format.reasons && reasoningBudget >= 0);
+  const reasoningBudget = request.reasoning === false || hooks.direct ? 0 : (options.reasoningBudget ?? -1);
+  const usesFormat = format.structured || (format.reasons && reasoningBudget >= 0);
   const parameters = { ...readSamplingOptions(options), reasoningBudget, ...(usesFormat && { format: format.handle }) };
   const sampler = await Sampler.from(parts.model, parameters);
   try {

@@ -13,6 +13,7 @@ export interface TemplateInput {
   /** A JSON Schema for the reply. */
   schema?: JsonObject;
   thinking?: boolean;
+  parallelCalls?: boolean;
   /** What the template takes for now, in milliseconds since 1970. */
   time: number;
 }
@@ -68,7 +69,7 @@ export class ChatTemplate {
     const variables = Object.fromEntries(
       Object.entries(this.timeFormats).map(([name, format]) => [name, addon().formatTime(format, time)]),
     );
-    const { tools = [], toolChoice = "auto", thinking = true } = input;
+    const { tools = [], toolChoice = "auto", thinking = true, parallelCalls = true } = input;
     if (!this.#hasTools && (tools.length > 0 || input.messages.some(({ role }) => role === "tool"))) {
       throw new KvchatError(
         "UNSUPPORTED",
@@ -76,7 +77,14 @@ export class ChatTemplate {
           "or set the chatTemplate option to a template that has them.",
       );
     }
-    const inputs = { ...input, tools, toolChoice, thinking, parallelCalls: this.#parallelCalls, variables };
+    const inputs = {
+      ...input,
+      tools,
+      toolChoice,
+      thinking,
+      parallelCalls: parallelCalls && this.#parallelCalls,
+      variables,
+    };
     return addon().templateRender(this.native, JSON.stringify(inputs));
   }
 }

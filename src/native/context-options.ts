@@ -25,9 +25,9 @@ export function readContextOptions(options: ContextOptions): ContextParameters {
   const batchSize = options.batchSize ?? Math.min(size, 512);
   return {
     size,
-    sequences,
+    sequences: embeddings ? 1 : sequences,
     batchSize,
-    maxOutputs: options.maxOutputs ?? (embeddings ? batchSize : sequences),
+    maxOutputs: embeddings ? batchSize : (options.maxOutputs ?? sequences),
     threads: options.threads ?? defaultThreads(),
     kvType: expectOneOf(options.kvType ?? "f16", "kvType", ["f16", "q8_0"]),
     embeddings: expectBoolean(embeddings, "embeddings"),

@@ -3,9 +3,9 @@ import type { ContextHandle, ContextInfo } from "../../binding/addon";
 import { addon } from "../../binding/load";
 import { expectArray, expectBoolean, expectOptions, invalid } from "../expect";
 import { expectTokens, handleOf } from "./arguments";
+import { type ContextOptions, readContextOptions } from "./context-options";
 import type { Model } from "./model";
 import type { Sampler } from "./sampler";
-import { type ContextOptions, readContextOptions } from "./context-options";
 
 /** Tokens to add at the end of one sequence. */
 export interface Run {

@@ -23,8 +23,8 @@ export class ReplyParser {
   constructor(private readonly format: ReplyFormat) {}
 
   /** Plain replies need no parser. */
-  static isNeededFor({ constrained, reasons, preserved }: ReplyFormat): boolean {
-    return constrained || reasons || preserved.length > 0;
+  static isNeededFor({ structured, reasons, preserved }: ReplyFormat): boolean {
+    return structured || reasons || preserved.length > 0;
   }
 
   push(piece: string): Delta | undefined {

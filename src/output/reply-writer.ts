@@ -54,8 +54,11 @@ export class ReplyWriter {
     if (this.options.logprobs !== undefined)
       this.#logprobs.push(logprobOf(token, logits(), this.options.logprobs, tokenizer));
     const piece = this.#read(token);
-    if (!tokenizer.isControl(token) || this.format.preserved.includes(piece))
-      this.#write(this.#formatStops.push(piece));
+    // Any control token may be part of a call's syntax.
+    const isShown =
+      !tokenizer.isControl(token) ||
+      (this.#parser && (this.format.structured || this.format.preserved.includes(piece)));
+    if (isShown) this.#write(this.#formatStops.push(piece));
     if (this.#formatStops.stopped) this.#stopReason = "end";
     else if (this.generatedTokens === this.options.maxTokens) this.#stopReason = "maxTokens";
     return this.#stopReason === undefined && !this.#stops.stopped;

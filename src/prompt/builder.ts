@@ -8,7 +8,7 @@ import type { TokenText } from "../output/token-text";
 import { classifySpellings, cutIntoFragments, type Fragment } from "./fragments";
 import { retainGenerated } from "./generated";
 import { Markup } from "./markup";
-import { escaper, resolvePlaceholders } from "./placeholders";
+import { type Escaper, escaper, resolvePlaceholders } from "./placeholders";
 import { commonLength, type Prompt } from "./prompt";
 import { DRAFT_END, HEAD_END, writeTemplateInput } from "./template-input";
 
@@ -24,7 +24,7 @@ const SYNC_CHARACTERS = 1024;
 export class PromptBuilder {
   readonly #tokenizer: Tokenizer;
   readonly #markup: Markup;
-  readonly #escape: (text: string) => string;
+  readonly #escape: Escaper;
   readonly #memo = new Lru<string, Int32Array>(MEMO_BYTES);
 
   constructor(
@@ -77,7 +77,7 @@ export class PromptBuilder {
 
   /** The tokens of text that stands by itself, with no markup in it taken as such. */
   async encodePlain(text: string, continues: boolean): Promise<Int32Array> {
-    const resolved = resolvePlaceholders(this.#escape(text));
+    const resolved = resolvePlaceholders(this.#escape.text(text));
     const fragments = cutIntoFragments(resolved.text, classifySpellings(resolved, this.#markup), []);
     if (fragments[0]) fragments[0].continues = continues;
     return joinTokens(await this.#encodeAll(fragments));

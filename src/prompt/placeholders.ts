@@ -17,15 +17,22 @@ export interface Resolved {
   marks: ReadonlyMap<number, number>;
 }
 
-/** Returns a function that hides from the template whatever in a text could form markup. */
-export function escaper(markup: Markup): (text: string) => string {
+/** Hides from the template whatever could form markup. */
+export interface Escaper {
+  text(given: string): string;
+  /** For the names of tools and arguments, which a template may put in brackets. */
+  name(given: string): string;
+}
+
+export function escaper(markup: Markup): Escaper {
   // NUL would end the text early in llama.cpp's built-in templates.
   const pattern = anyOf([...markup.guards, ESCAPE, MARK, CLOSE, "\0"]);
   // A control token of one character cannot be cut in two, so no tokens can spell it as text.
   const hide = (character: string): string => (markup.isSpelling(character) ? "\uFFFD" : escapeCharacter(character));
-  return (text) => {
-    const hidden = text.toWellFormed().replace(pattern, hide);
-    return markup.isWord(text) ? hidden.replace(/\p{L}/u, escapeCharacter) : hidden;
+  const text = (given: string): string => given.toWellFormed().replace(pattern, hide);
+  return {
+    text,
+    name: (given) => (markup.isWord(given) ? text(given).replace(/\p{L}/u, escapeCharacter) : text(given)),
   };
 }
 

@@ -3,14 +3,14 @@ import type { PromptMessage, PromptRequest, ToolCall } from "../engine/engine";
 import type { JsonObject } from "../json";
 import type { TemplateInput } from "../native/chat-template";
 import { unansweredCalls } from "../tools/calls";
-import { mark, markStart } from "./placeholders";
+import { type Escaper, mark, markStart } from "./placeholders";
 
 /** The mark at the first text that is not the system prompt's. */
 export const HEAD_END = 0;
 export const DRAFT_END = 1;
 const EMPTY_REPLY = 2;
 const FIRST_REPLY = 3;
-const JSON_STRING = /"[^"\\]*(?:\\.[^"\\]*)*"/g;
+const JSON_STRING = /("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?/g;
 
 export interface MarkedReply {
   id: number;
@@ -26,12 +26,12 @@ export interface WrittenInput {
 }
 
 /** Escapes every text in a request, and marks the places that the builder must find in the rendering. */
-export function writeTemplateInput(request: PromptRequest, hide: (text: string) => string): WrittenInput {
-  const hideInJson = (json: string): string =>
-    json.replace(JSON_STRING, (literal) => {
+export function writeTemplateInput(request: PromptRequest, { text: hide, name: hideName }: Escaper): WrittenInput {
+  const hideInJson = (json: string, hideKey: (key: string) => string): string =>
+    json.replace(JSON_STRING, (whole, literal, colon = "") => {
       const text = JSON.parse(literal);
-      const hidden = hide(text);
-      return hidden === text ? literal : JSON.stringify(hidden);
+      const hidden = colon ? hideKey(text) : hide(text);
+      return hidden === text ? whole : JSON.stringify(hidden) + colon;
     });
   const replies: MarkedReply[] = [];
   const hideReply = (text: string, tokens: readonly number[] | undefined): string => {
@@ -42,8 +42,8 @@ export function writeTemplateInput(request: PromptRequest, hide: (text: string) 
   };
   const hideCall = (call: ToolCall): ToolCall => ({
     id: hide(call.id),
-    name: hide(call.name),
-    arguments: hideInJson(call.arguments),
+    name: hideName(call.name),
+    arguments: hideInJson(call.arguments, hideName),
   });
 
   const hidden = request.messages.map(
@@ -78,10 +78,11 @@ export function writeTemplateInput(request: PromptRequest, hide: (text: string) 
     messages,
     time,
     thinking: request.reasoning,
+    parallelCalls: request.parallelCalls,
     toolChoice: typeof toolChoice === "string" ? toolChoice : ("required" as const),
   };
   // The prompt has every tool, escaped. The grammar needs them as they are, and only those that may be called.
-  const shown = hideInJson(JSON.stringify({ tools: tools.map(toOpenAITool), schema }));
+  const shown = hideInJson(JSON.stringify({ tools: tools.map(toOpenAITool), schema }), hide);
   const callable = { tools: tools.filter(({ name }) => (named ?? name) === name).map(toOpenAITool), schema };
   const needsOwnFormat = request.draft === undefined && shown !== JSON.stringify(callable);
   return {

@@ -45,7 +45,7 @@ export async function readLog(bytes: Buffer, path: string): Promise<StoredRecord
     number++;
     const line = parseLine(text);
     if (line === undefined) {
-      if (text !== "" && !text.startsWith('{"kvchat"')) unreadable ||= number;
+      if (text !== "" && !text.startsWith('{"kvchat"')) unreadable = number;
       continue;
     }
     if (!versions.has(line.previous)) throw damaged(unreadable || number);
@@ -57,7 +57,7 @@ export async function readLog(bytes: Buffer, path: string): Promise<StoredRecord
     await breathe();
   }
   // A torn last line has no end; one that has was changed after it was written.
-  if (records.length === 0 || (unreadable === number && bytes.at(-1) === NEWLINE)) throw damaged(unreadable || 1);
+  if (records.length === 0 || (unreadable > 0 && bytes.at(-1) === NEWLINE)) throw damaged(unreadable || 1);
   return records;
 }
 

@@ -1,3 +1,4 @@
+import { KvchatError } from "../errors";
 import { expectObject, invalid } from "../expect";
 import { frozenJson, type JsonObject } from "../json";
 
@@ -53,4 +54,14 @@ async function validatePlain(json: JsonObject, value: unknown): Promise<unknown>
   const error = new Validator(structuredClone(json), "2019-09").validate(value).errors.at(-1);
   if (error) throw new Error(`${error.instanceLocation}: ${error.error}`);
   return value;
+}
+
+/** The validated value of a reply that was written to the schema. */
+export async function parseValue(schema: CompiledSchema, text: string): Promise<unknown> {
+  try {
+    return await schema.validate(JSON.parse(text));
+  } catch (cause) {
+    const message = `The reply ${text.slice(0, 200)} does not fit the schema: ${(cause as Error).message}`;
+    throw new KvchatError("INVALID_OUTPUT", message, { cause });
+  }
 }

@@ -96,7 +96,11 @@ export class WindowSelector {
       compose: (window, end) => compose(history, snapToTurn(history, window), end),
       count: (messages) => engine.measure(this.#request(messages)),
       generate: async (messages, options) => {
-        const { text } = await engine.generate(this.#request(messages), { ...options, signal }, { ...this.ahead });
+        const { text } = await engine.generate(
+          this.#request(messages),
+          { ...options, signal },
+          { ...this.ahead, direct: true },
+        );
         throwIfAborted(signal, "The turn");
         return text;
       },
@@ -125,7 +129,7 @@ export class WindowSelector {
       cacheKey: undefined,
       toolChoice: "none",
       schema: undefined,
-      reasoning: false,
+      reasoning: this.setting.reasoning,
     };
   }
 }

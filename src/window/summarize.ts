@@ -64,7 +64,7 @@ export function summarize(options: SummarizeOptions = {}): WindowPolicy {
     const summary = await view.generate(ask(to), {
       maxTokens,
       temperature: 0,
-      dry: { multiplier: 0.8, allowedLength: 6 },
+      frequencyPenalty: 0.2,
     });
     return { start: to, lead: summary.trim() === "" ? window.lead : leadOf(summary.trim()) };
   }

@@ -12,7 +12,7 @@ test.each(cases)(
   "random use of %s memory (%s, seed %i) is exact and leaks nothing",
   async (_kind, architecture, seed) => {
     const engine = await tinyEngine(
-      { contextSize: 640, parallel: 3, poolSize: 640, cache: { memoryBytes } },
+      { contextSize: 640, parallel: 3, poolSize: 640, speculation: true, cache: { memoryBytes } },
       { architecture },
     );
     const watch = watchDecodes();

@@ -1,7 +1,11 @@
 import { spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
-import { expect, onTestFinished, test, vi } from "vitest";
+import { readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { beforeEach, expect, onTestFinished, test, vi } from "vitest";
+import { loadEngine } from "../../src";
 import { printable } from "../../src/cli/terminal";
+import { temporaryFolder } from "../support/engines";
 import { cli, runNode } from "../support/processes";
 import { randomModel } from "../support/random-model";
 import { REAL_MODEL } from "../support/real-model";
@@ -10,6 +14,12 @@ const tiny = async () => [cli, "chat", "--model", await randomModel({ wholeWords
 const chat = async (input, ...flags) => runNode([...(await tiny()), "--max-tokens", "4", ...flags], { input });
 const counts = (stderr) =>
   Array.from(stderr.matchAll(/(\d+) tokens reused, (\d+) evaluated ·/g), (match) => match.slice(1).map(Number));
+
+let home: string;
+beforeEach(() => {
+  home = temporaryFolder();
+  vi.stubEnv("KVCHAT_HOME", home);
+});
 
 test("a piped chat with the real model recalls, and shows what was reused", async () => {
   const input = "My cat is called Biscuit.\nWhat is my cat called?\n";
@@ -57,7 +67,46 @@ test("--window chooses the policy, and the line tells what left", async () => {
   expect(stderr).toMatch(/messages left it.*2 recalled/s);
 });
 
+test("a past chat is listed, and resumes warm", async () => {
+  await chat("/stats\n");
+  await chat("first words\n", "--no-history");
+  expect((await runNode([cli, "chat", "--list"])).stdout).toBe("No past chats\n");
+  const whole = await chat("first words\nand more\n", "--no-history");
+  await chat("first words\n");
+  const [, id] = /^(\w+) .* first words\n$/.exec((await runNode([cli, "chat", "--list"])).stdout);
+  const resumed = await chat("and more\n", "--resume", id);
+  expect(resumed.stdout).toBe(`${whole.stdout.split("\n")[1]}\n`);
+  expect(counts(resumed.stderr)[0][0]).toBeGreaterThan(12);
+  expect((await chat("", "--resume")).stderr).toContain("4 messages");
+});
+
+test("/save, /load and inspect handle snapshots and plain messages", async () => {
+  const [snapshot, plain] = [join(home, "my chat.kvchat"), join(home, "chat.JSON")];
+  const { stdout } = await chat(`one\n/save "${snapshot}"\n/save ${plain}\ntwo\n`, "--system", "be brief");
+  for (const file of [snapshot, plain]) {
+    expect((await chat(`/load ${file}\ntwo\n`, "--no-history")).stdout).toBe(`${stdout.split("\n")[1]}\n`);
+    expect((await runNode([cli, "inspect", file, "--json"])).stdout).toBe(readFileSync(plain, "utf8"));
+  }
+  expect((await runNode([cli, "inspect", snapshot])).stdout).toMatch(
+    /KV state +\d+ tokens.*system +be brief\nuser +one/s,
+  );
+  writeFileSync(plain, Buffer.from("\uFEFF[]", "utf16le"));
+  expect(await runNode([cli, "inspect", plain])).toMatchObject({ status: 1, stderr: expect.stringContaining("UTF-8") });
+});
+
+test("doctor describes the build, and an absent GPU says how to get it", async () => {
+  const { stdout } = await runNode([cli, "doctor"]);
+  expect(stdout).toMatch(/Binary .*kvchat.*\.node\nCPU variant .*Threads +\d+\nDevice /s);
+  if (!stdout.includes("Vulkan")) {
+    await expect(loadEngine(await randomModel(), { gpu: "vulkan" })).rejects.toThrow("kvchat build --gpu vulkan");
+  }
+  const missing = await runNode([cli, "doctor"], { env: { KVCHAT_ADDON: join(home, "none.node") } });
+  expect(missing).toMatchObject({ status: 1, stderr: expect.stringContaining("npx kvchat build") });
+});
+
 test.each([
+  [["serve", "--model", "m", "--host", "0.0.0.0"], /needs API keys/],
+  [["chat", "--model", "m", "--resume"], /no past chat/],
   [["chat"], /--model/],
   [["chat", "--model", "none.gguf"], /does not exist/],
   [["chat", "--model", "m", "--temperature", "warm"], /a number for --temperature/],

@@ -19,6 +19,8 @@ export const TOLERANCE = 0.005;
 
 export const short = { maxTokens: 6, temperature: 1, seed: 1, logitBias: { 2048: -Infinity, 2049: -Infinity } };
 
+const threads = Number(process.env.KVCHAT_TEST_THREADS ?? 1);
+
 function disposedAfterTest(resource) {
   onTestFinished(() => resource.dispose());
   return resource;
@@ -29,12 +31,12 @@ export async function openEngine(source, options = {}) {
 }
 
 export async function tinyEngine(options = {}, model = {}) {
-  return openEngine(await randomModel(model), { contextSize: 1024, threads: 1, ...options });
+  return openEngine(await randomModel(model), { contextSize: 1024, threads, speculation: false, ...options });
 }
 
 export async function tinyContext(options = {}, modelOptions = {}) {
   const model = disposedAfterTest(await Model.load(await randomModel(modelOptions)));
-  const context = disposedAfterTest(await Context.create(model, { size: 512, sequences: 3, threads: 1, ...options }));
+  const context = disposedAfterTest(await Context.create(model, { size: 512, sequences: 3, threads, ...options }));
   return { model, context, tokenizer: new Tokenizer(model) };
 }
 
@@ -66,10 +68,13 @@ export function watchDecodes() {
     if (result.status !== "ok") return result;
     watch.batches.push(runs.map(({ tokens }) => tokens.length));
     let row = 0;
-    for (const [index, { tokens, sampler }] of runs.entries()) {
+    for (const [index, { tokens, sampler, guessed = 0 }] of runs.entries()) {
       if (!sampler) continue;
-      const all = new Int32Array(tokens.buffer.slice(0, tokens.byteOffset + tokens.byteLength));
-      watch.draws.push({ tokens: all, logits: this.logits(row++), sampler });
+      for (let step = 0; step <= result.confirmed[index]; step++) {
+        const all = new Int32Array(tokens.buffer.slice(0, tokens.byteOffset + 4 * (tokens.length - guessed + step)));
+        watch.draws.push({ tokens: all, logits: this.logits(row + step), sampler });
+      }
+      row += guessed + 1;
       if (watch.force.length > 0) result.sampled[index] = watch.force.shift();
     }
     return result;

@@ -4,7 +4,7 @@ import { resolveModel } from "../../src/models/resolve";
 /** The model behind `npm start`. */
 export const REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-360M-Instruct";
 
-/** Vitest's global set-up: fetches the model once, before the tests that share it. */
+/** Fetches the model once, before the tests that share it. */
 export async function setup(): Promise<void> {
   await resolveModel(REAL_MODEL, { onProgress: progressPrinter() });
 }

@@ -35,3 +35,5 @@ export async function builderFor({ source, vocabulary }) {
   const template = await ChatTemplate.load(model, source);
   return { builder: new PromptBuilder(template, new TokenText(tokenizer)), tokenizer, template, spellings };
 }
+
+export const templateNamed = (name) => templates.find((template) => template.name === name).source;

@@ -1,4 +1,5 @@
-import { isInstalled } from "./shell";
+import { spawnSync } from "node:child_process";
+import { KvchatError } from "../errors";
 
 const installCommands: Partial<Record<NodeJS.Platform, string>> = {
   linux: "sudo apt-get install build-essential cmake git   (Fedora: sudo dnf install gcc-c++ make cmake git)",
@@ -6,8 +7,8 @@ const installCommands: Partial<Record<NodeJS.Platform, string>> = {
   win32: "winget install Git.Git Kitware.CMake Microsoft.VisualStudio.2022.BuildTools (with the C++ workload)",
 };
 
-export function requireToolchain(): void {
-  const tools: Record<string, string[]> = { git: ["git"], CMake: ["cmake"] };
+export function requireToolchain(more: Record<string, string[]> = {}): void {
+  const tools: Record<string, string[]> = { CMake: ["cmake"], ...more };
   // On Windows, cmake-js finds Visual Studio itself and reports its absence.
   if (process.platform !== "win32") {
     tools["a C++17 compiler"] = process.env.CXX ? [process.env.CXX] : ["c++", "g++", "clang++"];
@@ -17,5 +18,9 @@ export function requireToolchain(): void {
   if (missing.length === 0) return;
   const names = missing.map(([name]) => name).join(", ");
   const command = installCommands[process.platform] ?? "your system's package manager";
-  throw new Error(`building the addon needs ${names}. Install with:\n  ${command}`);
+  throw new KvchatError("NOT_FOUND", `Building the addon needs ${names}. The basic tools install with:\n  ${command}`);
+}
+
+function isInstalled(command: string): boolean {
+  return spawnSync(command, ["--version"]).error === undefined;
 }

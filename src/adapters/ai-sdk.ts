@@ -1,0 +1,155 @@
+import type {
+  LanguageModelV3,
+  LanguageModelV3CallOptions,
+  LanguageModelV3Content,
+  LanguageModelV3GenerateResult,
+  LanguageModelV3Message,
+  LanguageModelV3StreamPart,
+  LanguageModelV3ToolResultOutput,
+} from "@ai-sdk/provider";
+import { expectEngine } from "../conversation/behaviour";
+import type { Reply } from "../conversation/reply";
+import type { Engine, ToolCall } from "../engine/engine";
+import type { JsonObject } from "../json";
+import { resultText } from "../tools/run-calls";
+import { type Completion, type CompletionRequest, type CompletionSettings, complete } from "./complete";
+import { finishReasonOf, fromOpenAIMessages, fromOpenAITools, toOpenAICall } from "./openai-format";
+
+/**
+ * An engine as a language model for Vercel's AI SDK. `settings` are defaults for every call, and
+ * `providerOptions.kvchat` takes the same for one.
+ *
+ * @example
+ * const { text } = await generateText({ model: kvchat(engine), prompt: "Hello" });
+ */
+export function kvchat(engine: Engine, settings: CompletionSettings = {}): LanguageModelV3 {
+  expectEngine(engine);
+  return {
+    specificationVersion: "v3",
+    provider: "kvchat",
+    modelId: "kvchat",
+    supportedUrls: {},
+
+    async doGenerate(call) {
+      const completion = await complete(engine, toRequest(call, settings));
+      call.abortSignal?.throwIfAborted();
+      const { text, reasoning, toolCalls = [] } = completion;
+      const content: LanguageModelV3Content[] = toolCalls.map(toCallPart);
+      if (text) content.unshift({ type: "text", text });
+      if (reasoning) content.unshift({ type: "reasoning", text: reasoning });
+      return { content, ...outcomeOf(completion), warnings: [] };
+    },
+
+    async doStream(call) {
+      const reply = complete(engine, toRequest(call, settings));
+      const parts = streamParts(reply, call.abortSignal);
+      const stream = new ReadableStream<LanguageModelV3StreamPart>({
+        async pull(controller) {
+          const { done, value } = await parts.next();
+          if (done) controller.close();
+          else controller.enqueue(value);
+        },
+        cancel: () => reply.abort(),
+      });
+      reply.catch(() => {});
+      return { stream };
+    },
+  };
+}
+
+async function* streamParts(
+  reply: Reply<undefined, Completion>,
+  signal: AbortSignal | undefined,
+): AsyncGenerator<LanguageModelV3StreamPart> {
+  yield { type: "stream-start", warnings: [] };
+  let open: "text" | "reasoning" | undefined;
+  let block = 0;
+  try {
+    for await (const event of reply.events()) {
+      if (open && open !== event.type) yield { type: `${open}-end`, id: String(block++) };
+      if (event.type === "text" || event.type === "reasoning") {
+        if (open !== event.type) yield { type: `${event.type}-start`, id: String(block) };
+        open = event.type;
+        yield { type: `${open}-delta`, id: String(block), delta: event.text };
+      } else {
+        open = undefined;
+        yield toCallPart(event.call);
+      }
+    }
+  } catch (error) {
+    return yield { type: "error", error };
+  }
+  signal?.throwIfAborted();
+  if (open) yield { type: `${open}-end`, id: String(block) };
+  yield { type: "finish", ...outcomeOf(await reply) };
+}
+
+function toRequest(call: LanguageModelV3CallOptions, settings: CompletionSettings): CompletionRequest {
+  const { temperature, topP, topK, seed, presencePenalty, frequencyPenalty, responseFormat: format, toolChoice } = call;
+  const given = {
+    temperature,
+    topP,
+    topK,
+    seed,
+    presencePenalty,
+    frequencyPenalty,
+    maxTokens: call.maxOutputTokens,
+    stop: call.stopSequences,
+  };
+  return {
+    ...settings,
+    ...call.providerOptions?.kvchat,
+    ...Object.fromEntries(Object.entries(given).filter(([, value]) => value !== undefined)),
+    messages: fromOpenAIMessages(call.prompt.flatMap(toOpenAIShape)),
+    tools: fromOpenAITools(
+      call.tools?.map((each) => ({ ...each, parameters: "inputSchema" in each ? each.inputSchema : undefined })),
+    ),
+    toolChoice: toolChoice?.type === "tool" ? { name: toolChoice.toolName } : toolChoice?.type,
+    schema: format?.type === "json" ? ((format.schema as JsonObject | undefined) ?? { type: "object" }) : undefined,
+    signal: call.abortSignal,
+  };
+}
+
+function toOpenAIShape(message: LanguageModelV3Message): unknown[] {
+  if (message.role === "tool") {
+    const results = message.content.filter((part) => part.type === "tool-result");
+    return results.map(({ toolCallId, output }) => ({
+      role: "tool",
+      tool_call_id: toolCallId,
+      content: outputText(output),
+    }));
+  }
+  if (message.role !== "assistant") return [message];
+  const calls = message.content.filter((part) => part.type === "tool-call");
+  return [
+    {
+      role: "assistant",
+      content: message.content.filter(({ type }) => type !== "reasoning" && type !== "tool-call"),
+      reasoning: message.content.map((part) => (part.type === "reasoning" ? part.text : "")).join(""),
+      tool_calls: calls.map(({ toolCallId: id, toolName: name, input }) =>
+        toOpenAICall({ id, name, arguments: resultText(input ?? {}) }),
+      ),
+    },
+  ];
+}
+
+function outputText(output: LanguageModelV3ToolResultOutput): unknown {
+  if (output.type === "execution-denied") return output.reason ?? "The call was denied";
+  return output.type === "content" ? output.value : resultText(output.value);
+}
+
+function toCallPart({ id, name, arguments: input }: ToolCall): LanguageModelV3Content & { type: "tool-call" } {
+  return { type: "tool-call", toolCallId: id, toolName: name, input };
+}
+
+function outcomeOf({ usage, stopReason }: Completion): Pick<LanguageModelV3GenerateResult, "usage" | "finishReason"> {
+  const { promptTokens: total, cachedTokens: cacheRead } = usage;
+  const reason = finishReasonOf(stopReason);
+  return {
+    finishReason: { unified: reason === "tool_calls" ? "tool-calls" : reason, raw: stopReason },
+    usage: {
+      inputTokens: { total, cacheRead, noCache: total - cacheRead, cacheWrite: undefined },
+      outputTokens: { total: usage.generatedTokens, text: undefined, reasoning: undefined },
+    },
+  };
+}

@@ -1,0 +1,248 @@
+// This file is built twice, as CommonJS and as a module, so that it extends the same copy of LangChain's
+// classes as the application. Hence the ".js" in its imports.
+import type { CallbackManagerForLLMRun } from "@langchain/core/callbacks/manager";
+import { BaseListChatMessageHistory } from "@langchain/core/chat_history";
+import type { BaseLanguageModelInput, StructuredOutputMethodOptions } from "@langchain/core/language_models/base";
+import {
+  BaseChatModel,
+  type BaseChatModelCallOptions,
+  type BaseChatModelParams,
+  type BindToolsInput,
+} from "@langchain/core/language_models/chat_models";
+import {
+  AIMessage,
+  AIMessageChunk,
+  type BaseMessage,
+  HumanMessage,
+  SystemMessage,
+  ToolMessage,
+} from "@langchain/core/messages";
+import { ChatGenerationChunk, type ChatResult } from "@langchain/core/outputs";
+import { type Runnable, RunnableLambda } from "@langchain/core/runnables";
+import { convertToOpenAITool } from "@langchain/core/utils/function_calling";
+import { toJsonSchema } from "@langchain/core/utils/json_schema";
+import { expectEngine } from "../conversation/behaviour.js";
+import { Conversation } from "../conversation/conversation.js";
+import type { StoreLocation } from "../conversation/journal.js";
+import type { Message, MessageInput } from "../conversation/message.js";
+import type { Engine, ToolChoice } from "../engine/engine.js";
+import { hasCode } from "../errors.js";
+import type { JsonObject } from "../json.js";
+import { compileSchema, parseValue, type Schema } from "../tools/schema.js";
+import { type Completion, type CompletionSettings, complete } from "./complete.js";
+import { finishReasonOf, fromOpenAIMessages, fromOpenAIToolChoice, fromOpenAITools } from "./openai-format.js";
+
+export interface ChatKvchatFields extends BaseChatModelParams {
+  engine: Engine;
+  /** Defaults for every call: `owner`, `temperature`, `maxTokens` and so on. */
+  settings?: CompletionSettings;
+}
+
+export interface ChatKvchatCallOptions extends BaseChatModelCallOptions {
+  tools?: BindToolsInput[];
+  settings?: CompletionSettings & { schema?: JsonObject };
+}
+
+// biome-ignore lint/suspicious/noExplicitAny: LangChain's own signature.
+type Fields = Record<string, any>;
+type Structured<Output> = Runnable<BaseLanguageModelInput, Output>;
+
+const ROLES: Record<string, string> = { human: "user", ai: "assistant" };
+
+/**
+ * An engine as a LangChain chat model.
+ *
+ * @example
+ * const { content } = await new ChatKvchat({ engine }).invoke("Hello");
+ */
+export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
+  readonly #engine: Engine;
+  readonly #settings: CompletionSettings;
+
+  constructor({ engine, settings = {}, ...params }: ChatKvchatFields) {
+    super(params);
+    this.#engine = expectEngine(engine);
+    this.#settings = settings;
+  }
+
+  _llmType(): string {
+    return "kvchat";
+  }
+
+  override bindTools(
+    tools: BindToolsInput[],
+    options?: Partial<ChatKvchatCallOptions>,
+  ): Runnable<BaseLanguageModelInput, AIMessageChunk, ChatKvchatCallOptions> {
+    return this.withConfig({ tools, ...options });
+  }
+
+  /** Constrains the reply by grammar, so it works on models that know nothing of tools. */
+  override withStructuredOutput<Output extends Fields = Fields>(
+    schema: StandardOf<Output> | Fields,
+    config?: StructuredOutputMethodOptions<false>,
+  ): Structured<Output>;
+  override withStructuredOutput<Output extends Fields = Fields>(
+    schema: StandardOf<Output> | Fields,
+    config: StructuredOutputMethodOptions<true>,
+  ): Structured<{ raw: BaseMessage; parsed: Output }>;
+  override withStructuredOutput(schema: Fields, config?: StructuredOutputMethodOptions<boolean>): Structured<unknown> {
+    const standard = schema["~standard"];
+    const compiled = compileSchema(
+      standard
+        ? { "~standard": { ...standard, jsonSchema: { input: () => toJsonSchema(schema) } } }
+        : (schema as Schema),
+      "schema",
+    );
+    const parse = async (raw: BaseMessage): Promise<unknown> =>
+      config?.includeRaw
+        ? { raw, parsed: await parseValue(compiled, raw.text).catch(() => null) }
+        : parseValue(compiled, raw.text);
+    return this.withConfig({ settings: { schema: compiled.json } }).pipe(RunnableLambda.from(parse));
+  }
+
+  async _generate(
+    messages: BaseMessage[],
+    options: this["ParsedCallOptions"],
+    runManager?: CallbackManagerForLLMRun,
+  ): Promise<ChatResult> {
+    let whole: ChatGenerationChunk | undefined;
+    for await (const chunk of this._streamResponseChunks(messages, options, runManager))
+      whole = whole?.concat(chunk) ?? chunk;
+    return { generations: [whole!] };
+  }
+
+  override async *_streamResponseChunks(
+    messages: BaseMessage[],
+    options: this["ParsedCallOptions"],
+    runManager?: CallbackManagerForLLMRun,
+  ): AsyncGenerator<ChatGenerationChunk> {
+    const reply = complete(this.#engine, {
+      ...this.#settings,
+      ...options.settings,
+      ...(options.stop && { stop: options.stop }),
+      messages: toInputs(messages),
+      tools: fromOpenAITools(options.tools?.map((each) => convertToOpenAITool(each))),
+      toolChoice: toolChoiceOf(options.tool_choice),
+      signal: options.signal,
+    });
+    let index = 0;
+    for await (const event of reply.events()) {
+      const text = event.type === "text" ? event.text : "";
+      const call = event.type === "toolCall" ? event.call : undefined;
+      const message = new AIMessageChunk({
+        content: text,
+        additional_kwargs: event.type === "reasoning" ? { reasoning_content: event.text } : {},
+        tool_call_chunks: call
+          ? [{ type: "tool_call_chunk", id: call.id, name: call.name, args: call.arguments, index: index++ }]
+          : [],
+      });
+      const chunk = new ChatGenerationChunk({ text, message });
+      yield chunk;
+      await runManager?.handleLLMNewToken(text, undefined, undefined, undefined, undefined, { chunk });
+    }
+    options.signal?.throwIfAborted();
+    yield closingChunk(await reply);
+  }
+}
+
+interface StandardOf<Output> {
+  readonly "~standard": { readonly types?: { readonly output: Output } | undefined };
+}
+
+/** A LangChain message history over any kvchat store. `Conversation.open` can open the same conversation. */
+export class KvchatMessageHistory extends BaseListChatMessageHistory {
+  lc_namespace: string[] = ["kvchat", "history"];
+  readonly #engine: Engine;
+  readonly #location: StoreLocation;
+
+  constructor({ engine, ...location }: StoreLocation & { engine: Engine }) {
+    super();
+    this.#engine = expectEngine(engine);
+    this.#location = location;
+  }
+
+  async getMessages(): Promise<BaseMessage[]> {
+    return (await this.#open())?.messages.map(fromMessage) ?? [];
+  }
+
+  addMessage(message: BaseMessage): Promise<void> {
+    return this.addMessages([message]);
+  }
+
+  override async addMessages(messages: BaseMessage[]): Promise<void> {
+    for (;;) {
+      try {
+        const chat = (await this.#open()) ?? (await Conversation.create(this.#engine, this.#location));
+        return void (await chat.append(toInputs(messages)));
+      } catch (error) {
+        // Another writer got there first; ours go after theirs.
+        if (!hasCode(error, "CONFLICT")) throw error;
+      }
+    }
+  }
+
+  override async clear(): Promise<void> {
+    await Conversation.delete(this.#engine, this.#location);
+  }
+
+  #open(): Promise<Conversation | undefined> {
+    return Conversation.open(this.#engine, this.#location).catch((error) => {
+      if (hasCode(error, "NOT_FOUND")) return undefined;
+      throw error;
+    });
+  }
+}
+
+function toInputs(messages: BaseMessage[]): MessageInput[] {
+  const shaped = messages.map((message) => {
+    const {
+      tool_calls: calls,
+      tool_call_id,
+      role,
+    } = message as Partial<AIMessage & { tool_call_id: string; role: string }>;
+    const { content } = message;
+    return {
+      role: role ?? ROLES[message.type] ?? message.type,
+      content:
+        typeof content === "string"
+          ? content
+          : content.filter(({ type }) => type !== "reasoning" && type !== "tool_call"),
+      reasoning: message.additional_kwargs?.reasoning_content,
+      tool_calls: calls?.map(({ id, name, args }) => ({ id, function: { name, arguments: args } })),
+      tool_call_id,
+    };
+  });
+  return fromOpenAIMessages(shaped);
+}
+
+function fromMessage({ role, content, reasoning, toolCalls = [], toolCallId }: Message): BaseMessage {
+  if (role === "tool") return new ToolMessage({ content, tool_call_id: toolCallId! });
+  if (role !== "assistant") return role === "user" ? new HumanMessage(content) : new SystemMessage(content);
+  const calls = toolCalls.map(({ id, name, arguments: text }) => ({ id, name, args: JSON.parse(text) }));
+  return new AIMessage({
+    content,
+    tool_calls: calls,
+    additional_kwargs: reasoning ? { reasoning_content: reasoning } : {},
+  });
+}
+
+function toolChoiceOf(choice: unknown): ToolChoice | undefined {
+  if (choice === "any") return "required";
+  const isName = typeof choice === "string" && !["auto", "none", "required"].includes(choice);
+  return isName ? { name: choice } : fromOpenAIToolChoice(choice);
+}
+
+function closingChunk({ usage, stopReason }: Completion): ChatGenerationChunk {
+  const { promptTokens, generatedTokens, cachedTokens } = usage;
+  const message = new AIMessageChunk({
+    content: "",
+    response_metadata: { finish_reason: finishReasonOf(stopReason) },
+    usage_metadata: {
+      input_tokens: promptTokens,
+      output_tokens: generatedTokens,
+      total_tokens: promptTokens + generatedTokens,
+      input_token_details: { cache_read: cachedTokens },
+    },
+  });
+  return new ChatGenerationChunk({ text: "", message });
+}

@@ -1,0 +1,28 @@
+import { join } from "node:path";
+import { parseArgs } from "node:util";
+import { packageRoot } from "../../binding/load";
+import { compileAddon, GPU_BUILDS } from "../build/compile";
+import { requireToolchain } from "../build/toolchain";
+import { expectOneOf } from "../expect";
+import { GPUS } from "../native/devices";
+import { note } from "./terminal";
+
+export const usage: string = `Usage: kvchat build [--gpu ${GPUS.join("|")}] [--define NAME=VALUE]
+
+Compiles the addon for this machine from the source in the package, with no network.
+It then takes the place of the prebuilt binary. --define passes a setting to CMake.`;
+
+export async function run(args: string[]): Promise<void> {
+  const { values } = parseArgs({
+    args,
+    options: { gpu: { type: "string" }, define: { type: "string", multiple: true } },
+  });
+  const gpu = values.gpu === undefined ? undefined : expectOneOf(values.gpu.toLowerCase(), "--gpu", GPUS);
+  requireToolchain(gpu && GPU_BUILDS[gpu].tools);
+  const chosen = gpu ?? (process.platform === "darwin" ? "metal" : undefined);
+  const backends = GPUS.map((each) => [GPU_BUILDS[each].option, each === chosen ? "ON" : "OFF"]);
+  const defined = (values.define ?? []).map((setting) => setting.split(/=(.*)/s));
+  const root = packageRoot()!;
+  compileAddon(root, join(root, "build"), Object.fromEntries([...backends, ...defined]));
+  note('Built. "kvchat doctor" shows what it finds.');
+}

@@ -1,0 +1,47 @@
+import { basename } from "node:path";
+import { parseArgs } from "node:util";
+import { expectInteger } from "../expect";
+import { defer } from "../lifetime";
+import { requireSafeAddress, startServer } from "../server/server";
+import { fileStore } from "../stores/file";
+import { memoryStore } from "../stores/memory";
+import { engineFlags, engineUsage, loadEngineFromFlags, numberFlag } from "./engine-flags";
+
+const HOUR_MS = 3_600_000;
+
+export const usage: string = `Usage: kvchat serve --model SOURCE [options]
+
+${engineUsage}
+  --host ADDRESS        Any but loopback needs API keys (127.0.0.1)
+  --port N              (8080)
+  --max-queue N         Requests that may wait before the answer is 429 (1024)
+  --store DIR           Keeps responses there for 30 days, instead of in memory for an hour
+
+KVCHAT_API_KEYS is a comma-separated list of keys; each is an owner.`;
+
+export async function run(args: string[]): Promise<void> {
+  const text = { type: "string" } as const;
+  const { values } = parseArgs({
+    args,
+    options: { ...engineFlags, host: text, port: text, "max-queue": text, store: text },
+  });
+  const options = {
+    host: values.host ?? "127.0.0.1",
+    port: expectInteger(numberFlag(values, "port") ?? 8080, "--port", 0, 65_535),
+    apiKeys: process.env.KVCHAT_API_KEYS?.match(/[^\s,]+/g) ?? [],
+    modelName: basename(values.model ?? "", ".gguf"),
+    store: values.store ? fileStore(values.store, { ttlMs: 30 * 24 * HOUR_MS }) : memoryStore({ ttlMs: HOUR_MS }),
+  };
+  requireSafeAddress(options);
+  const engine = await loadEngineFromFlags(values, { maxQueue: numberFlag(values, "max-queue") });
+  try {
+    const server = await startServer(engine, options);
+    const stopping = defer();
+    for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, stopping.resolve);
+    console.log(`Listening on ${server.url}/v1`);
+    await stopping.promise;
+    await server.drain();
+  } finally {
+    await engine.dispose();
+  }
+}

@@ -1,0 +1,71 @@
+import { AIMessage, HumanMessage, SystemMessage } from "@langchain/core/messages";
+import { RunnableWithMessageHistory } from "@langchain/core/runnables";
+import { tool } from "@langchain/core/tools";
+import { expect, test } from "vitest";
+import { z } from "zod";
+import { Conversation, memoryStore } from "../../src";
+import { ChatKvchat, KvchatMessageHistory } from "../../src/adapters/langchain";
+import { tinyEngine } from "../support/engines";
+import { runNode } from "../support/processes";
+import { CALL, scriptedModel } from "../support/scripted-model";
+
+test("invokes and streams, and stays warm when the client drops the reasoning", async () => {
+  const { engine, say } = await scriptedModel();
+  const model = new ChatKvchat({ engine });
+  say("<think>\nA greeting.\n</think>\n\nHello there, how are you doing on this fine day?", "Fine thanks");
+  const messages = [new SystemMessage("Be brief."), new HumanMessage("hi")];
+  const first = await model.invoke(messages);
+  expect(first).toMatchObject({
+    content: expect.stringMatching(/^Hello/),
+    additional_kwargs: { reasoning_content: expect.stringContaining("greeting") },
+  });
+  await engine.idle();
+  const chunks = [];
+  for await (const chunk of await model.stream([...messages, new AIMessage(first.content), new HumanMessage("good")]))
+    chunks.push(chunk);
+  const { content, usage_metadata: usage } = chunks.reduce((whole, chunk) => whole.concat(chunk));
+  expect([content, chunks.length > 2]).toEqual(["Fine thanks", true]);
+  expect(usage.input_tokens - usage.input_token_details.cache_read).toBeLessThan(12);
+});
+
+test("binds tools, and takes their results", async () => {
+  const { engine, watch, say } = await scriptedModel();
+  const weather = tool(({ city }) => `${city} is cold`, { name: "weather", schema: z.object({ city: z.string() }) });
+  const model = new ChatKvchat({ engine }).bindTools([weather]);
+  say(CALL, "Cold.");
+  const question = new HumanMessage("Weather?");
+  const calling = await model.invoke([question]);
+  expect(calling.tool_calls).toMatchObject([{ name: "weather", args: { city: "Oslo" } }]);
+  expect((await model.invoke([question, calling, await weather.invoke(calling.tool_calls[0])])).content).toBe("Cold.");
+  expect(engine.tokenizer.decode(watch.draws.at(-1).tokens)).toContain("Oslo is cold");
+});
+
+test("gives structured output without needing tools", async () => {
+  const model = new ChatKvchat({ engine: await tinyEngine(), settings: { seed: 1 } });
+  const schema = z.object({ cold: z.boolean() });
+  expect(await model.withStructuredOutput(schema).invoke("Cold?")).toEqual({ cold: expect.any(Boolean) });
+  expect(await model.withStructuredOutput(z.toJSONSchema(schema), { includeRaw: true }).invoke("Cold?")).toMatchObject({
+    raw: { type: "ai" },
+    parsed: { cold: expect.any(Boolean) },
+  });
+});
+
+test("keeps a message history in a kvchat store", async () => {
+  const { engine, say } = await scriptedModel();
+  const store = memoryStore();
+  const historyOf = (id) => new KvchatMessageHistory({ engine, store, id, owner: "u" });
+  const chain = new RunnableWithMessageHistory({ runnable: new ChatKvchat({ engine }), getMessageHistory: historyOf });
+  say("One", "Two");
+  for (const text of ["a", "b"]) await chain.invoke([new HumanMessage(text)], { configurable: { sessionId: "s" } });
+  await Promise.all(["c", "d"].map((text) => historyOf("s").addUserMessage(text)));
+  const { messages } = await Conversation.open(engine, { store, id: "s", owner: "u" });
+  expect(messages.map(({ content }) => content).join()).toMatch(/^a,One,b,Two,(c,d|d,c)$/);
+  await historyOf("s").clear();
+  expect(await historyOf("s").getMessages()).toEqual([]);
+});
+
+test("as a module, it extends the module build of LangChain", async () => {
+  const source = `import { ChatKvchat } from "kvchat/langchain"; import { BaseChatModel } from "@langchain/core/language_models/chat_models";
+    console.log(ChatKvchat.prototype instanceof BaseChatModel)`;
+  expect((await runNode(["--input-type=module", "-e", source])).stdout).toBe("true\n");
+});

@@ -1,0 +1,105 @@
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { expect, test } from "vitest";
+import { addon } from "../../binding/load";
+import { Conversation, tool } from "../../src";
+import { tinyEngine, watchDecodes } from "../support/engines";
+import { root } from "../support/processes";
+import { builderFor, modelFor, templates } from "../support/templates";
+
+const parameters = {
+  type: "object",
+  properties: { city: { type: "string", description: "Where" } },
+  required: ["city"],
+};
+const weather = tool({ name: "weather", description: "The weather", parameters });
+const call = { id: "call00001", name: "weather", arguments: '{"city": "Oslo"}' };
+const manual = readFileSync(join(root, "docs/tools.md"), "utf8");
+const listedUnder = (heading) => manual.split(`### ${heading}\n`)[1].split("\n#")[0];
+
+/** What a model of this template would write for a reply: the part of the template's own rendering that its parser reads as such. */
+async function wordsFor({ builder, tokenizer }, request, reply) {
+  const { tokens, format } = await builder.build(request);
+  const says = (text) => {
+    try {
+      const { content, tool_calls: calls = [] } = JSON.parse(addon().parseReply(format.handle, text, false));
+      const cities = calls.map((each) => JSON.parse(each.function.arguments).city);
+      return (content ?? "").trim() === reply.content && cities.join() === (reply.toolCalls ? "Oslo" : "");
+    } catch {
+      return false;
+    }
+  };
+  const anchor = request.messages.at(-1).content;
+  const afterAnchor = (ids) => tokenizer.decode(ids, true).split(anchor).at(-1);
+  const header = afterAnchor(tokens);
+  for (const more of [{}, { draft: "" }]) {
+    const after = afterAnchor(
+      (await builder.build({ ...request, ...more, messages: [...request.messages, reply] })).tokens,
+    );
+    // The reply starts where the header ends, or earlier if the history words the header differently.
+    let shared = 0;
+    while (shared < header.length && header[shared] === after[shared]) shared++;
+    for (const start of [shared, after.lastIndexOf("<", shared)]) {
+      const ids = tokenizer.encode(after.slice(start), { parseSpecial: true });
+      const ending = ids.findIndex((token, index) => index > 3 && tokenizer.endsGeneration(token));
+      const rest = tokenizer.decode(ids.subarray(0, ending < 0 ? undefined : ending), true);
+      for (const text of [rest, `</think>${rest}`, rest.replace(/^.*?<\/think.*?>/s, ""), reply.content]) {
+        const prefixes = Array.from({ length: text.length }, (_, index) => text.slice(0, index + 1));
+        const found = reply.toolCalls
+          ? prefixes.findLast((prefix) => !/\s$/.test(prefix) && says(prefix))
+          : prefixes.find(says);
+        if (found) return found;
+      }
+    }
+  }
+  return undefined;
+}
+
+test.each(templates)("after idle work, each request evaluates only its new text in $name", async ({ name, source }) => {
+  const parts = await builderFor({ source });
+  const engine = await tinyEngine({ contextSize: 8192 }, modelFor(source).options);
+  const watch = watchDecodes();
+  const probe = { system: undefined, messages: [{ role: "user", content: "x" }], time: 0, tools: [weather] };
+  const hasTools = await engine
+    .measure(probe)
+    .then(Boolean, (error) => (error.code === "UNSUPPORTED" ? false : Promise.reject(error)));
+  expect(listedUnder("Templates without tools").includes(`\`${name}\``)).toBe(!hasTools);
+  const tools = hasTools ? [weather] : [];
+  const chat = new Conversation(engine, { system: "Be brief.", tools });
+
+  const wasted = [];
+  const exchange = async (input, reply) => {
+    const request = { system: chat.system, messages: [...chat.messages, input], time: chat.toJSON().createdAt, tools };
+    const text = await wordsFor(parts, request, { role: "assistant", ...reply });
+    if (text === undefined) throw new Error("The parser rejects the template's own reply");
+    watch.force = [...engine.tokenizer.encode(text, { parseSpecial: true }), 2048];
+    watch.draws = [];
+    const result = await (input.role === "tool"
+      ? chat.answer([{ callId: input.toolCallId, result: input.content }])
+      : chat.send(input.content));
+    expect([result.text.trim(), result.toolCalls.length]).toEqual([reply.content, reply.toolCalls?.length ?? 0]);
+    // One token before the new text may merge with its first.
+    const evaluated = engine.tokenizer.decode(watch.draws[0].tokens.subarray(result.usage.cachedTokens + 1), true);
+    if (chat.messages.length > 2 && evaluated.trimStart().indexOf(input.content) > 0) wasted.push(evaluated);
+    await engine.idle();
+    return result;
+  };
+  const run = async () => {
+    await exchange({ role: "user", content: "Good morning" }, { reasoning: "A greeting.", content: "Hello there." });
+    if (hasTools) {
+      const { toolCalls } = await exchange(
+        { role: "user", content: "How is the weather?" },
+        { reasoning: "Look it up.", content: "", toolCalls: [call] },
+      );
+      await exchange(
+        { role: "tool", toolCallId: toolCalls[0].id, content: "Cold and clear" },
+        { reasoning: "Now answer.", content: "It is cold." },
+      );
+    }
+    await exchange({ role: "user", content: "Thank you" }, { reasoning: "Be kind.", content: "You are welcome." });
+  };
+  if (listedUnder("Templates that the parser misreads").includes(`\`${name}\``))
+    return void (await expect(run()).rejects.toThrow("parser rejects"));
+  await run();
+  expect(wasted).toEqual([]);
+});
