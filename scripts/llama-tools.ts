@@ -1,6 +1,7 @@
 import { existsSync } from "node:fs";
 import { availableParallelism } from "node:os";
 import { join } from "node:path";
+import { digest } from "../src/digest";
 import pin from "../vendor/pin.json";
 import { announce, capture, root, run } from "./shell";
 import { vendored } from "./vendor";
@@ -20,13 +21,15 @@ export function buildLlamaCpp(source: string, name: string, targets: string[], o
   return join(build, "bin");
 }
 
-/** One of llama.cpp's programs, built from the pinned tree without our patches. */
+/** One of llama.cpp's programs, built from the pinned tree without our patches, with any KVCHAT_STOCK_OPTIONS. */
 export function stockTool(name: string): string {
   const source = join(folder, "source");
-  const tool = join(folder, "stock/bin", name);
+  const options = process.env.KVCHAT_STOCK_OPTIONS?.split(" ") ?? [];
+  const build = options.length > 0 ? `stock-${digest(...options).slice(0, 8)}` : "stock";
+  const tool = join(folder, build, "bin", name);
   if (existsSync(tool)) return tool;
   if (!existsSync(source)) capture("git", ["clone", vendored, source]);
-  buildLlamaCpp(source, "stock", [name]);
+  buildLlamaCpp(source, build, [name], options);
   return tool;
 }
 

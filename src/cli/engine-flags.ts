@@ -9,7 +9,15 @@ import { note, progressPrinter } from "./terminal";
 type TextFlag = { type: "string" };
 
 export const engineFlags: Record<
-  "model" | "context-size" | "parallel" | "threads" | "gpu-layers" | "kv-type" | "chat-template" | "cache-dir",
+  | "model"
+  | "context-size"
+  | "parallel"
+  | "threads"
+  | "gpu-layers"
+  | "kv-type"
+  | "chat-template"
+  | "cache-dir"
+  | "cache-memory",
   TextFlag
 > & { lora: TextFlag & { multiple: true }; verbose: { type: "boolean" } } = {
   model: { type: "string" },
@@ -20,6 +28,7 @@ export const engineFlags: Record<
   "kv-type": { type: "string" },
   "chat-template": { type: "string" },
   "cache-dir": { type: "string" },
+  "cache-memory": { type: "string" },
   lora: { type: "string", multiple: true },
   verbose: { type: "boolean" },
 };
@@ -32,6 +41,7 @@ export const engineUsage = `  --model SOURCE        A GGUF file, or hf:owner/rep
   --kv-type TYPE        f16 or q8_0 (f16)
   --chat-template TEXT  A built-in template's name, or Jinja text
   --cache-dir DIR       Keeps KV state there, to resume warm after a restart
+  --cache-memory BYTES  The budget of the RAM tier (1/8 of the memory, at most 2 GiB)
   --lora FILE           A LoRA adapter; may be repeated
   --verbose             Show llama.cpp's log`;
 
@@ -51,6 +61,7 @@ export function loadEngineFromFlags(values: EngineValues, more: EngineOptions = 
   if (values.model === undefined) {
     throw new KvchatError("INVALID_ARGUMENT", "Name a model with --model: a GGUF file, or hf:owner/repo[:quant]");
   }
+  const dir = values["cache-dir"];
   return loadEngine(values.model, {
     contextSize: numberFlag(values, "context-size"),
     parallel: numberFlag(values, "parallel"),
@@ -62,6 +73,6 @@ export function loadEngineFromFlags(values: EngineValues, more: EngineOptions = 
     logger: values.verbose ? note : undefined,
     onProgress: progressPrinter(),
     ...more,
-    ...(values["cache-dir"] !== undefined && { cache: { dir: values["cache-dir"] } }),
+    cache: { ...more.cache, ...(dir !== undefined && { dir }), memoryBytes: numberFlag(values, "cache-memory") },
   });
 }

@@ -15,7 +15,7 @@ export const MEMORY_KINDS = [
 ] as const;
 
 /** The largest difference between cached and cold logits that rounding explains, for the F32 tiny models. */
-export const TOLERANCE = 0.005;
+export const TOLERANCE = Number(process.env.KVCHAT_TEST_TOLERANCE ?? 0.005);
 
 export const short = { maxTokens: 6, temperature: 1, seed: 1, logitBias: { 2048: -Infinity, 2049: -Infinity } };
 

@@ -1,0 +1,71 @@
+export interface Setup {
+  model: string;
+  contextSize: number;
+  /** Conversations live at once; undefined for each contender's default. */
+  parallel: number | undefined;
+  threads: number;
+  /** For what must outlive the process. */
+  folder: string | undefined;
+  /** A Jinja file to use instead of the model's template. */
+  template: string | undefined;
+}
+
+export interface Request {
+  maxTokens: number;
+  temperature: number;
+}
+
+export interface Turn {
+  firstMs: number;
+  generated: number;
+  tokensPerSecond: number;
+  promptTokens: number;
+}
+
+export interface Chat {
+  send(text: string, request: Request): Promise<Turn>;
+  prefill?(draft: string): Promise<unknown>;
+  /** Makes the conversation durable, and returns the bytes written for that. */
+  persist?(): Promise<number>;
+  /** Adds a tool call and its result, and returns the time to the next token. */
+  step?(id: string, result: string): Promise<number>;
+}
+
+export interface Contender {
+  open(system: string, tools?: boolean): Promise<Chat>;
+  resume?(system: string): Promise<Chat>;
+  /** The user's pause between turns. */
+  pause?(): Promise<void>;
+  /** Of a server, if there is one. */
+  otherCpuMs?(): number;
+  stop(): Promise<unknown>;
+}
+
+export const LOOKUP = {
+  name: "lookup" as string,
+  description: "Looks up a record" as string,
+  parameters: { type: "object", properties: { id: { type: "string" } } } as const,
+};
+
+/** Times a stream from outside, the same way for every contender. */
+export class Stopwatch {
+  readonly #startedAt = performance.now();
+  #firstAt: number | undefined;
+  #lastAt = 0;
+
+  tick(text: unknown): void {
+    if (!text) return;
+    this.#lastAt = performance.now();
+    this.#firstAt ??= this.#lastAt;
+  }
+
+  turn(generated: number, promptTokens: number): Turn {
+    const firstAt = this.#firstAt ?? performance.now();
+    return {
+      firstMs: firstAt - this.#startedAt,
+      generated,
+      promptTokens,
+      tokensPerSecond: (1000 * (generated - 1)) / (this.#lastAt - firstAt),
+    };
+  }
+}
