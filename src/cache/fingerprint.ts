@@ -36,7 +36,10 @@ export async function fingerprinter(
   };
   let result: Promise<Fingerprint> | undefined;
   return () => {
-    result ??= compute();
+    result ??= compute().catch((error) => {
+      result = undefined;
+      throw error;
+    });
     return result;
   };
 }

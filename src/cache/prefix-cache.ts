@@ -97,7 +97,9 @@ export class PrefixCache {
       this.clear(sequence);
       const othersHoldTheRoom = this.#sequences.some((other) => other.borrowed && other !== sequence);
       if (hasCode(error, "CACHE_FULL") && othersHoldTheRoom) return void this.giveBack(sequence);
-      // Stored state is only a cache: what cannot be restored is evaluated again.
+      // Stored state is only a cache: what cannot be restored is evaluated and stored again.
+      const suspect = match.stored.segments.findLast(({ start }) => start <= match.liveLength);
+      if (suspect && !hasCode(error, "CACHE_FULL")) this.ram.drop(suspect);
     }
     const tier = match.fromCheckpoint || match.length > match.liveLength ? "memory" : "live";
     return { sequence, tier: sequence.length === 0 ? "none" : tier };

@@ -72,7 +72,7 @@ export class SegmentTree {
   addSegment(owner: Scoped, { start, tokens, state }: Segment): void {
     const end = start + tokens.length;
     const { nodes, length } = this.#walk(owner, Math.min(end, owner.tokens.length));
-    const continues = length >= start && length < end && tokens[length - start] === owner.tokens[length];
+    const continues = length >= start && start + commonLength(tokens, owner.tokens, Infinity, 0, start) > length;
     if (!continues || (length < owner.headLength && end > owner.headLength)) return;
     const siblings = nodes.at(-1)?.children ?? this.#roots;
     const key = keyAt(owner, length);
@@ -105,6 +105,16 @@ export class SegmentTree {
       this.#holds--;
       // Holds may overlap without end, and what the others added is the last to go.
       this.#recency.trim((unlink) => unlink());
+    }
+  }
+
+  /** Forgets a segment and all that follows from it. */
+  drop(segment: Segment): void {
+    const { children, checkpoints } = segment as Node;
+    for (const child of children.values()) this.drop(child);
+    for (const entry of [...checkpoints.values(), segment as Node]) {
+      this.#recency.get(entry)?.();
+      this.#recency.delete(entry);
     }
   }
 

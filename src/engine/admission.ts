@@ -43,7 +43,8 @@ export class Admission {
 
   /** Whether `update` has anything to do; most steps skip it. */
   get isStale(): boolean {
-    return this.waiting + this.#background.size > 0 || this.active.some((job) => job.ended);
+    const mustLeave = (job: Job): boolean => job.ended || (job.options.background && this.hasForeground);
+    return this.waiting + this.#background.size > 0 || this.active.some(mustLeave);
   }
 
   add(job: Job): void {

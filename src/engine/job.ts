@@ -65,9 +65,14 @@ export class Job {
   }
 
   accept(token: number, logits: () => Float32Array): void {
-    if (!this.options.output!.onToken(token, logits)) this.end("done");
-    else if (this.length === this.contents.tokens.length) this.end("outOfRoom");
-    else this.contents.tokens[this.length++] = token;
+    try {
+      if (!this.options.output!.onToken(token, logits)) this.end("done");
+      else if (this.length === this.contents.tokens.length) this.end("outOfRoom");
+      else this.contents.tokens[this.length++] = token;
+    } catch (error) {
+      // The other jobs of the step go on.
+      this.fail(error);
+    }
   }
 
   end(end: JobEnd): void {

@@ -1,7 +1,7 @@
 import type { BlobTier } from "../cache/blobs/blob-tier";
 import { PrefixCache } from "../cache/prefix-cache";
 import type { Fingerprint } from "../cache/saved-state";
-import { disposed, KvchatError } from "../errors";
+import { contextOverflow, disposed, KvchatError } from "../errors";
 import { keepAlive } from "../lifetime";
 import type { ChatTemplate } from "../native/chat-template";
 import type { Context } from "../native/context";
@@ -9,6 +9,7 @@ import type { Model } from "../native/model";
 import { Tokenizer } from "../native/tokenizer";
 import { TokenText } from "../output/token-text";
 import { type FormattedPrompt, PromptBuilder } from "../prompt/builder";
+import { countIfOver, countPlain } from "../prompt/long-text";
 import type { HitCounts } from "./admission";
 import {
   addUsage,
@@ -102,11 +103,11 @@ export class LocalEngine implements Engine {
 
   async countTokens(text: string): Promise<number> {
     this.#noteRequest();
-    return (await this.#builder.encodePlain(text, false)).length;
+    return countPlain(this.#builder, text);
   }
 
   async measure(request: PromptRequest): Promise<number> {
-    return (await this.#build(request)).tokens.length;
+    return (await this.#countIfHopeless(request)) ?? (await this.#build(request)).tokens.length;
   }
 
   async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
@@ -114,7 +115,11 @@ export class LocalEngine implements Engine {
     if (this.#turns.size >= this.#cache.capacity + maxQueue) {
       throw new KvchatError("QUEUE_FULL", `${maxQueue} turns are already waiting. Retry later or raise maxQueue.`);
     }
-    const turn = generateLocally(this.#generation, request, options, hooks);
+    this.#persistence?.noteTurn(request);
+    const turn = this.#countIfHopeless(request).then((tokens) => {
+      if (tokens !== undefined) throw contextOverflow("The prompt", tokens, this.contextSize);
+      return generateLocally(this.#generation, request, options, hooks);
+    });
     this.#turns.add(turn);
     try {
       const generation = await turn;
@@ -126,6 +131,7 @@ export class LocalEngine implements Engine {
   }
 
   async prepare(request: PromptRequest, { signal, background }: PrepareOptions): Promise<void> {
+    if ((await this.#countIfHopeless(request)) !== undefined) return;
     // The last word's tokens change as it is typed, and this memory cannot take a token back.
     const draft = this.#cache.needsCheckpoints && request.draft ? withoutLastWord(request.draft) : request.draft;
     const { format: _format, ...prompt } = await this.#build(draft === request.draft ? request : { ...request, draft });
@@ -197,6 +203,11 @@ export class LocalEngine implements Engine {
     const prompt = this.#prompts.get(request) ?? this.#builder.build(request);
     this.#prompts.set(request, prompt);
     return prompt;
+  }
+
+  async #countIfHopeless(request: PromptRequest): Promise<number | undefined> {
+    this.#noteRequest();
+    return countIfOver(this.#builder, request, 2 * this.contextSize);
   }
 
   async #untilQuiet(): Promise<void> {

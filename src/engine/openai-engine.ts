@@ -39,7 +39,7 @@ interface Chunk {
       content?: string | null;
       reasoning_content?: string | null;
       reasoning?: string | null;
-      tool_calls?: { index: number; id?: string; function?: { name?: string; arguments?: string } }[];
+      tool_calls?: { index?: number; id?: string; function?: { name?: string; arguments?: string } }[];
     };
     logprobs?: { content: (Logprob & { top_logprobs: Logprob[] })[] | null } | null;
     finish_reason?: string | null;
@@ -128,7 +128,7 @@ class OpenAIEngine extends StatelessEngine {
           generation[type] = (generation[type] ?? "") + parts[type];
           onEvent?.({ type, text: parts[type] });
         }
-        for (const { index, id, function: piece } of delta.tool_calls ?? []) {
+        for (const { id, index = calls.length - (id ? 0 : 1), function: piece } of delta.tool_calls ?? []) {
           calls[index] ??= { id: id || newCallId(), name: piece?.name ?? "", arguments: "" };
           calls[index].arguments += piece?.arguments ?? "";
         }
@@ -196,6 +196,7 @@ function optionFields({ signal: _signal, logitBias, ...options }: GenerationOpti
 function stopReasonOf(finish: string, calls: number, { maxTokens }: GenerationOptions): StopReason {
   if (finish === "length") return maxTokens === undefined ? "contextFull" : "maxTokens";
   if (finish === "content_filter") throw new Error("it filtered the reply");
+  if (finish === "tool_calls" && calls === 0) throw new Error("it announced tool calls and sent none");
   return calls > 0 ? "toolCalls" : "end";
 }
 

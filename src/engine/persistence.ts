@@ -3,6 +3,7 @@ import type { BlobCounts, BlobTier } from "../cache/blobs/blob-tier";
 import { BlobNames, privateFolder } from "../cache/blobs/names";
 import { KvchatError } from "../errors";
 import { defer, onAbort, Serial } from "../lifetime";
+import { Lru } from "../lru";
 import type { Prompt } from "../prompt/prompt";
 import type { PromptRequest } from "./engine";
 import type { Exporter } from "./exporter";
@@ -20,12 +21,19 @@ const CLOSE_TIMEOUT_MS = 5000;
 /** After a failure the store is left alone for this long, so that a dead one delays few turns. */
 const PAUSE_MS = 5000;
 const MAX_PENDING_WRITES = 256;
+/** Each holds a whole conversation's state in memory. */
+const CONCURRENT_READS = 4;
+const MAX_DELETED = 10_000;
 
 /** Reads the blob tier before a turn and writes it afterwards. A slow or dead store costs time, never a turn. */
 export class Persistence {
   /** The latest prompt of each conversation that is yet to be written, by folder. */
   readonly #pending = new Map<string, Prompt>();
+  /** Folders that work begun before their deletion must not write again. */
+  readonly #deleted = new Lru<string, true>(MAX_DELETED);
   readonly #writes = new Serial();
+  readonly #reads = Array.from({ length: CONCURRENT_READS }, () => new Serial());
+  #queuedReads = 0;
   readonly #closing = new AbortController();
   #pausedUntil = 0;
   #failures = 0;
@@ -51,26 +59,40 @@ export class Persistence {
     patience: number,
     signal: AbortSignal | undefined,
   ): Promise<void> {
-    if (request.cacheKey === undefined || performance.now() < this.#pausedUntil) return;
+    if (request.cacheKey === undefined) return;
     const names = new BlobNames(this.model, prompt, privateFolder(request.owner, request.cacheKey));
     const timeout = Math.min(READ_TIMEOUT_MS.max, Math.max(READ_TIMEOUT_MS.min, patience));
-    const states = await this.#within(timeout, (own) => this.tier.read(names, held, own), signal).catch(() => []);
-    const segments = states.flatMap((state) => state.segments);
-    await this.exporter.adopt(prompt, { segments, checkpoints: states.flatMap((state) => state.checkpoints) });
+    const lane = this.#reads.find(({ idle }) => idle) ?? this.#reads[this.#queuedReads++ % CONCURRENT_READS]!;
+    const reading = lane.run(async () => {
+      if (signal?.aborted || performance.now() < this.#pausedUntil) return;
+      const states = await this.#within(timeout, (own) => this.tier.read(names, held, own), signal).catch(() => []);
+      const segments = states.flatMap((state) => state.segments);
+      await this.exporter.adopt(prompt, { segments, checkpoints: states.flatMap((state) => state.checkpoints) });
+    });
+    const aborted = defer();
+    await Promise.race([reading, aborted.promise]).finally(onAbort(signal, aborted.resolve));
   }
 
   store({ owner, cacheKey }: Named, prompt: Prompt): void {
     if (cacheKey === undefined) return;
     const folder = privateFolder(owner, cacheKey);
+    if (this.#deleted.get(folder)) return;
     const isQueued = this.#pending.has(folder);
     if (!isQueued && this.#pending.size >= MAX_PENDING_WRITES) return;
     this.#pending.set(folder, prompt);
     if (!isQueued) this.#writes.run(() => this.#write(folder)).catch(() => {});
   }
 
+  /** A new turn means that the conversation goes on, as after `clear`. */
+  noteTurn({ owner, cacheKey }: Named): void {
+    if (cacheKey !== undefined) this.#deleted.delete(privateFolder(owner, cacheKey));
+  }
+
   async forget({ owner, cacheKey }: Named): Promise<void> {
     const folder = privateFolder(owner, cacheKey!);
     this.#pending.delete(folder);
+    this.#deleted.add(folder, true, 1);
+    this.#deleted.trim();
     const deletion = this.#writes.run(() =>
       this.#within(WRITE_TIMEOUT_MS, (signal) => this.tier.deleteFolder(folder, signal)),
     );

@@ -13,9 +13,9 @@ export function stateKeeper(
 ): StateKeeper {
   return {
     async export(request) {
-      const [identity, holdings] = await Promise.all([
-        fingerprint(),
+      const [holdings, identity] = await Promise.all([
         build(request).then((prompt) => exporter.holdingsOf(prompt)),
+        fingerprint(),
       ]);
       const segments = [];
       for (const { read } of holdings.segments) segments.push(await read());

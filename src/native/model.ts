@@ -134,8 +134,16 @@ function forwardLog(native: ModelHandle, logger: (line: string) => void): void {
   for (const line of addon().modelTakeLog(native).split("\n")) if (line) logger(line);
 }
 
-/** Calls `read` now and then, and one last time when the result is called. */
-function poll(read: () => void): () => void {
+/** Calls back now and then, and one last time when the result is called. */
+function poll(callback: () => void): () => void {
+  const read = (): void => {
+    try {
+      callback();
+    } catch (error) {
+      // In a timer it would end the process.
+      process.emitWarning(error as Error);
+    }
+  };
   const timer = setInterval(read, POLL_MS).unref();
   return () => {
     clearInterval(timer);

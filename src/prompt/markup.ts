@@ -6,6 +6,8 @@ const PUNCTUATION = /[^\p{L}\p{N}\s▁]/u;
 export class Markup {
   /** Every spelling holds one of these characters, so text without them cannot form one. */
   readonly guards: ReadonlySet<string>;
+  /** The characters of spellings that no ordinary name has. */
+  readonly brackets: ReadonlySet<string>;
   readonly #tokens = new Set<number>();
   readonly #spellings = new Set<string>();
   readonly #words: ReadonlySet<string>;
@@ -24,6 +26,7 @@ export class Markup {
     }
     const spellings = [...this.#spellings];
     this.guards = new Set(spellings.map((spelling) => (PUNCTUATION.exec(spelling) ?? /\S/u.exec(spelling))![0]));
+    this.brackets = new Set(spellings.join("").match(/[^\p{L}\p{N}_.$-]/gu));
     this.#words = new Set(spellings.map(wordOf));
     this.#lengths = [...new Set(spellings.map(({ length }) => length))].sort((a, b) => b - a);
     this.#openings = anyOf(spellings.map((spelling) => [...spelling][0]!));

@@ -26,13 +26,16 @@ export interface Escaper {
 
 export function escaper(markup: Markup): Escaper {
   // NUL would end the text early in llama.cpp's built-in templates.
-  const pattern = anyOf([...markup.guards, ESCAPE, MARK, CLOSE, "\0"]);
+  const hidden = [...markup.guards, ESCAPE, MARK, CLOSE, "\0"];
+  const [inText, inName] = [anyOf(hidden), anyOf([...hidden, ...markup.brackets])];
   // A control token of one character cannot be cut in two, so no tokens can spell it as text.
   const hide = (character: string): string => (markup.isSpelling(character) ? "\uFFFD" : escapeCharacter(character));
-  const text = (given: string): string => given.toWellFormed().replace(pattern, hide);
   return {
-    text,
-    name: (given) => (markup.isWord(given) ? text(given).replace(/\p{L}/u, escapeCharacter) : text(given)),
+    text: (given) => given.toWellFormed().replace(inText, hide),
+    name(given) {
+      const name = given.toWellFormed().replace(inName, hide);
+      return markup.isWord(given) ? name.replace(/\p{L}/u, escapeCharacter) : name;
+    },
   };
 }
 

@@ -12,6 +12,9 @@ const EMPTY_REPLY = 2;
 const FIRST_REPLY = 3;
 const JSON_STRING = /("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?/g;
 
+/** What templates look up in a tool's definition. */
+const SCHEMA_WORDS = /^(type|function|name|description|parameters|properties|required|items|enum|object|array|string)$/;
+
 export interface MarkedReply {
   id: number;
   text: string;
@@ -27,10 +30,10 @@ export interface WrittenInput {
 
 /** Escapes every text in a request, and marks the places that the builder must find in the rendering. */
 export function writeTemplateInput(request: PromptRequest, { text: hide, name: hideName }: Escaper): WrittenInput {
-  const hideInJson = (json: string, hideKey: (key: string) => string): string =>
+  const hideInJson = (json: string, isName: (text: string, isKey: boolean) => boolean): string =>
     json.replace(JSON_STRING, (whole, literal, colon = "") => {
       const text = JSON.parse(literal);
-      const hidden = colon ? hideKey(text) : hide(text);
+      const hidden = isName(text, colon !== "") ? hideName(text) : hide(text);
       return hidden === text ? whole : JSON.stringify(hidden) + colon;
     });
   const replies: MarkedReply[] = [];
@@ -43,7 +46,7 @@ export function writeTemplateInput(request: PromptRequest, { text: hide, name: h
   const hideCall = (call: ToolCall): ToolCall => ({
     id: hide(call.id),
     name: hideName(call.name),
-    arguments: hideInJson(call.arguments, hideName),
+    arguments: hideInJson(call.arguments, (_text, isKey) => isKey),
   });
 
   const hidden = request.messages.map(
@@ -63,8 +66,7 @@ export function writeTemplateInput(request: PromptRequest, { text: hide, name: h
     const [due] = unansweredCalls(hidden);
     hidden.push({ role: due ? "tool" : "user", content: hide(request.draft) + mark(DRAFT_END), toolCallId: due?.id });
   }
-  const first = hidden.findIndex(({ role }) => role !== "system");
-  if (first >= 0) hidden[first] = { ...hidden[first]!, content: markStart(hidden[first]!.content, HEAD_END) };
+  if (hidden[0]) hidden[0] = { ...hidden[0], content: markStart(hidden[0].content, HEAD_END) };
   if (request.system !== undefined) hidden.unshift({ role: "system", content: hide(request.system) });
 
   const names = new Map<string, string>();
@@ -82,12 +84,18 @@ export function writeTemplateInput(request: PromptRequest, { text: hide, name: h
     toolChoice: typeof toolChoice === "string" ? toolChoice : ("required" as const),
   };
   // The prompt has every tool, escaped. The grammar needs them as they are, and only those that may be called.
-  const shown = hideInJson(JSON.stringify({ tools: tools.map(toOpenAITool), schema }), hide);
-  const callable = { tools: tools.filter(({ name }) => (named ?? name) === name).map(toOpenAITool), schema };
-  const needsOwnFormat = request.draft === undefined && shown !== JSON.stringify(callable);
+  const shown = hideInJson(JSON.stringify([tools.map(toOpenAITool), schema]), isNameInSchema);
+  const [shownTools, shownSchema] = JSON.parse(shown);
+  const callable = tools.filter(({ name }) => (named ?? name) === name).map(toOpenAITool);
+  const needsOwnFormat = request.draft === undefined && shown !== JSON.stringify([callable, schema]);
   return {
-    input: { ...common, ...JSON.parse(shown) },
-    formatInput: needsOwnFormat ? { ...common, ...callable } : undefined,
+    input: { ...common, tools: shownTools, schema: shownSchema ?? undefined },
+    formatInput: needsOwnFormat ? { ...common, tools: callable, schema } : undefined,
     replies,
   };
+}
+
+/** A value may name a key, as in `required`, and the two must still be equal. */
+function isNameInSchema(text: string, isKey: boolean): boolean {
+  return !SCHEMA_WORDS.test(text) && (isKey || /^[\w.-]+$/.test(text));
 }

@@ -165,3 +165,18 @@ test.runIf(postgres && s3)(
     expect(await folders()).toBe(1);
   },
 );
+
+test("neither idle work nor a late turn brings back a deleted conversation's segments", async () => {
+  const dir = temporaryFolder();
+  const engine = await tinyEngine({ cache: { dir } });
+  const location = { store: memoryStore(), id: "c1" };
+  const chat = await Conversation.create(engine, location);
+  await chat.append({ role: "system", content: words(200, 2) });
+  await chat.send(words(200, 1), short);
+  await Conversation.delete(engine, location);
+  await engine.idle();
+  expect(bytesIn(dir)).toBeLessThan(20 * 600);
+  await expect(chat.send("more", short)).rejects.toMatchObject({ code: "NOT_FOUND" });
+  await engine.idle();
+  expect(bytesIn(dir)).toBeLessThan(20 * 600);
+});

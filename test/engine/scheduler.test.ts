@@ -115,3 +115,16 @@ test("thousands of conversations come and go without running out of sequences", 
     bytes: { memory: expect.toSatisfy((n) => n <= 1e6) },
   });
 });
+
+test("a callback that throws fails its own turn alone", async () => {
+  const engine = await tinyEngine();
+  const generate = (onEvent) =>
+    engine.generate({ messages: [{ role: "user", content: "hi" }], time: 0 }, { ...short, maxTokens: 20 }, { onEvent });
+  const fail = () => {
+    throw new Error("closed");
+  };
+  expect(await Promise.allSettled([generate(fail), generate(() => {})])).toMatchObject([
+    { reason: { message: "closed" } },
+    { value: { stopReason: "maxTokens" } },
+  ]);
+});

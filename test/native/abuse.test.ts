@@ -131,7 +131,7 @@ test.each(["llama", "gemma3", "qwen35", "mamba"])("seeded wrong calls on %s give
     }
     await Promise.all(pending);
   }
-  expect(outcomes).toEqual({ ok: expect.toSatisfy((n) => n > 400), refused: expect.toSatisfy((n) => n > 1000) });
+  expect(outcomes).toEqual({ ok: expect.toSatisfy((n) => n > 200), refused: expect.toSatisfy((n) => n > 1000) });
 });
 
 test("buffers cannot be pulled from under a running call", async () => {

@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
-import { Conversation } from "../../src";
+import { Conversation, tool } from "../../src";
 import { failsWith, short, tinyEngine, watchDecodes } from "../support/engines";
-import { builderFor, templates } from "../support/templates";
+import { builderFor, templateNamed, templates } from "../support/templates";
 
 const request = (text, system = text) => ({
   system,
@@ -82,4 +82,26 @@ test("a template that prints the date prints the conversation's, so midnight cha
   const { builder, tokenizer } = await builderFor({ source });
   const { tokens } = await builder.build({ ...request("hi"), time: new Date(2020, 1, 3, 23, 59).getTime() });
   expect(tokenizer.decode(tokens)).toMatch(/^2020-02-03 03 Feb 2020\|hi/);
+});
+
+test.each(["Qwen3-Coder", "MiniMax-M3"])("keys in tools and calls yield no markup token in %s", async (name) => {
+  const { builder, spellings } = await builderFor({ source: templateNamed(name) });
+  const markupWith = async (key) => {
+    const parameters = { type: "object", properties: { city: { type: "string", [key]: "x" } } };
+    const call = { id: "c1", name: "look", arguments: JSON.stringify({ [key]: "x" }) };
+    const messages = [
+      { role: "user", content: "hi" },
+      { role: "assistant", content: "", toolCalls: [call] },
+      { role: "tool", toolCallId: "c1", content: "ok" },
+    ];
+    const { tokens } = await builder.build({ ...request(""), messages, tools: [tool({ name: "look", parameters })] });
+    return [...tokens].filter((token) => token >= 2048);
+  };
+  const benign = await markupWith("hint");
+  for (const spelling of spellings) {
+    for (const key of [spelling.slice(1, -1), `${spelling.slice(1)}x`]) {
+      if (!/^(name|type|description|function|parameters)$/.test(key))
+        expect(await markupWith(key), key).toEqual(benign);
+    }
+  }
 });

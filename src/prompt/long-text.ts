@@ -1,0 +1,39 @@
+import type { PromptRequest } from "../engine/engine";
+import { breather } from "../lifetime";
+import type { PromptBuilder } from "./builder";
+
+/** Up to 8,192 characters that end before white space, if there is any. */
+const SLICE = /.{1,8192}(?=\s|$)|.{1,8192}/gsu;
+/** Few real texts have more characters to a token. */
+const CHARACTERS_PER_TOKEN = 8;
+
+/** Shares the event loop. A long text's count may be off by a token for each slice. */
+export async function countPlain(builder: PromptBuilder, text: string): Promise<number> {
+  const breathe = breather();
+  let count = 0;
+  for (const { 0: slice, index } of text.matchAll(SLICE)) {
+    count += (await builder.encodePlain(slice, index > 0)).length;
+    await breathe();
+  }
+  return count;
+}
+
+/**
+ * The tokens of a request's texts, if they alone are more than `limit`; building such a prompt would hold
+ * the event loop for nothing. Replies are left out, since a template may shorten them.
+ */
+export async function countIfOver(
+  builder: PromptBuilder,
+  { system = "", draft = "", messages }: PromptRequest,
+  limit: number,
+): Promise<number | undefined> {
+  const texts: { content: string; tokens?: number }[] = [
+    { content: system },
+    { content: draft },
+    ...messages.filter(({ role }) => role !== "assistant"),
+  ];
+  if (texts.reduce((sum, { content }) => sum + content.length, 0) <= limit * CHARACTERS_PER_TOKEN) return undefined;
+  let count = 0;
+  for (const { content, tokens } of texts) count += tokens ?? (await countPlain(builder, content));
+  return count > limit ? count : undefined;
+}
