@@ -5,7 +5,7 @@ import { execFileSync } from "node:child_process";
 import { cpSync, mkdirSync, mkdtempSync, readFileSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { dirname, join } from "node:path";
-import { buildSync } from "esbuild";
+import { type BuildOptions, buildSync } from "esbuild";
 import { randomModel } from "../test/support/random-model";
 import { announce, capture, packageFile, root, run } from "./shell";
 
@@ -78,7 +78,12 @@ const steps: Record<string, (tarball: string) => void> = {
     const banner = {
       js: 'import { createRequire } from "node:module"; const require = createRequire(import.meta.url);',
     };
-    const common = { entryPoints: [join(app, "chat.mjs")], bundle: true, platform: "node", logLevel: "error" } as const;
+    const common: BuildOptions = {
+      entryPoints: [join(app, "chat.mjs")],
+      bundle: true,
+      platform: "node",
+      logLevel: "error",
+    };
     buildSync({ ...common, outfile: join(app, "out/chat.cjs") });
     buildSync({ ...common, outfile: join(app, "out/chat.mjs"), format: "esm", banner });
     for (const file of ["out/chat.cjs", "out/chat.mjs"]) expectChat(app, ["node", file]);

@@ -27,7 +27,7 @@ export { type ErrorCode, KvchatError } from "./errors";
 export type { Json, JsonObject } from "./json";
 export type { Progress } from "./models/progress";
 export { fileStore } from "./stores/file";
-export { memoryStore } from "./stores/memory";
+export { type MemoryStoreOptions, memoryStore } from "./stores/memory";
 export type { ConversationPage, ListOptions, Store, StoredRecord, StoreKey, StoreOptions } from "./stores/store";
 export type { Schema } from "./tools/schema";
 export { type Tool, type ToolContext, type ToolOptions, tool } from "./tools/tool";

@@ -45,8 +45,8 @@ export function complete(engine: Engine, completion: CompletionRequest): Reply<u
     const { messages: given, tools: givenTools = [], owner, parallelCalls, ...options } = withAnswerTool(completion);
     const tools = readTools(givenTools);
     const { generation, prompt } = readReplyOptions(options, tools);
-    const opening = given.find(({ role }) => role !== "system");
-    if (opening === undefined) throw invalid("at least one that is not a system message", "messages", given);
+    if (given.every(({ role }) => role === "system"))
+      throw invalid("at least one that is not a system message", "messages", given);
 
     const memo = memos.get(expectEngine(engine)) ?? new Lru(MEMO_BYTES);
     memos.set(engine, memo);
@@ -60,15 +60,16 @@ export function complete(engine: Engine, completion: CompletionRequest): Reply<u
     });
     if (last) lookaheads.get(last)?.abort();
     const time = last?.time ?? new Date().setHours(0, 0, 0, 0);
+    const system = messages[0]!.role === "system" ? messages.shift()!.content : undefined;
     const request: PromptRequest = {
       ...prompt,
-      system: undefined,
+      system,
       messages,
       tools,
       owner,
       parallelCalls,
       time,
-      cacheKey: digest(opening.content),
+      cacheKey: chatKey(messages),
     };
 
     const answersByTool = tools.length > (completion.tools?.length ?? 0);
@@ -88,13 +89,20 @@ export function complete(engine: Engine, completion: CompletionRequest): Reply<u
     memo.trim();
     // Most clients drop the reasoning; one that has sent it back before will do so again.
     const expected = given.some((earlier) => earlier.reasoning) ? message : { ...message, reasoning: undefined };
-    const next = { ...request, messages: [...messages, expected], draft: "" };
+    const history = [...messages, expected];
+    const next = { ...request, messages: history, cacheKey: chatKey(history), draft: "" };
     const ahead = new AbortController();
     lookaheads.set(remembered, ahead);
     if (result.stopReason !== "aborted")
       engine.whenIdle(() => engine.prepare(next, { signal: ahead.signal, background: true }), ahead.signal);
     return { ...result, message };
   });
+}
+
+/** Tells chats apart by their first exchange, since many open with the same words. */
+function chatKey(messages: readonly PromptMessage[]): string {
+  const opening = messages.filter(({ role }) => role !== "system").slice(0, 2);
+  return digest(JSON.stringify(opening.map(({ content }) => content.trim())));
 }
 
 /** A schema leaves no room for calls, so where both are wanted the answer is one more tool. */

@@ -40,7 +40,10 @@ export interface ChatKvchatFields extends BaseChatModelParams {
 
 export interface ChatKvchatCallOptions extends BaseChatModelCallOptions {
   tools?: BindToolsInput[];
-  settings?: CompletionSettings & { schema?: JsonObject };
+  /** These two stand apart because a call's `settings` replace all that were bound before. */
+  owner?: string;
+  schema?: JsonObject;
+  settings?: Omit<CompletionSettings, "owner">;
 }
 
 // biome-ignore lint/suspicious/noExplicitAny: LangChain's own signature.
@@ -97,7 +100,7 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
       config?.includeRaw
         ? { raw, parsed: await parseValue(compiled, raw.text).catch(() => null) }
         : parseValue(compiled, raw.text);
-    return this.withConfig({ settings: { schema: compiled.json } }).pipe(RunnableLambda.from(parse));
+    return this.withConfig({ schema: compiled.json }).pipe(RunnableLambda.from(parse));
   }
 
   async _generate(
@@ -119,6 +122,8 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
     const reply = complete(this.#engine, {
       ...this.#settings,
       ...options.settings,
+      ...(options.owner !== undefined && { owner: options.owner }),
+      schema: options.schema,
       ...(options.stop && { stop: options.stop }),
       messages: toInputs(messages),
       tools: fromOpenAITools(options.tools?.map((each) => convertToOpenAITool(each))),
@@ -154,6 +159,8 @@ export class KvchatMessageHistory extends BaseListChatMessageHistory {
   lc_namespace: string[] = ["kvchat", "history"];
   readonly #engine: Engine;
   readonly #location: StoreLocation;
+  /** Kept so that a write need not read the history first. */
+  #chat: Conversation | undefined;
 
   constructor({ engine, ...location }: StoreLocation & { engine: Engine }) {
     super();
@@ -162,7 +169,8 @@ export class KvchatMessageHistory extends BaseListChatMessageHistory {
   }
 
   async getMessages(): Promise<BaseMessage[]> {
-    return (await this.#open())?.messages.map(fromMessage) ?? [];
+    this.#chat = await this.#open();
+    return this.#chat?.messages.map(fromMessage) ?? [];
   }
 
   addMessage(message: BaseMessage): Promise<void> {
@@ -172,11 +180,12 @@ export class KvchatMessageHistory extends BaseListChatMessageHistory {
   override async addMessages(messages: BaseMessage[]): Promise<void> {
     for (;;) {
       try {
-        const chat = (await this.#open()) ?? (await Conversation.create(this.#engine, this.#location));
-        return void (await chat.append(toInputs(messages)));
+        this.#chat ??= (await this.#open()) ?? (await Conversation.create(this.#engine, this.#location));
+        return void (await this.#chat.append(toInputs(messages)));
       } catch (error) {
-        // Another writer got there first; ours go after theirs.
-        if (!hasCode(error, "CONFLICT")) throw error;
+        this.#chat = undefined;
+        // Another writer added to it or deleted it first; ours go after that.
+        if (!hasCode(error, "CONFLICT") && !hasCode(error, "NOT_FOUND")) throw error;
       }
     }
   }

@@ -15,7 +15,7 @@ ${engineUsage}
   --host ADDRESS        Any but loopback needs API keys (127.0.0.1)
   --port N              (8080)
   --max-queue N         Requests that may wait before the answer is 429 (1024)
-  --store DIR           Keeps responses there for 30 days, instead of in memory for an hour
+  --store DIR           Keeps responses there for 30 days, instead of the last hour's 256 MiB in memory
 
 KVCHAT_API_KEYS is a comma-separated list of keys; each is an owner.`;
 
@@ -30,7 +30,9 @@ export async function run(args: string[]): Promise<void> {
     port: expectInteger(numberFlag(values, "port") ?? 8080, "--port", 0, 65_535),
     apiKeys: process.env.KVCHAT_API_KEYS?.match(/[^\s,]+/g) ?? [],
     modelName: basename(values.model ?? "", ".gguf"),
-    store: values.store ? fileStore(values.store, { ttlMs: 30 * 24 * HOUR_MS }) : memoryStore({ ttlMs: HOUR_MS }),
+    store: values.store
+      ? fileStore(values.store, { ttlMs: 30 * 24 * HOUR_MS })
+      : memoryStore({ ttlMs: HOUR_MS, maxBytes: 2 ** 28 }),
   };
   requireSafeAddress(options);
   const engine = await loadEngineFromFlags(values, { maxQueue: numberFlag(values, "max-queue") });

@@ -1,12 +1,13 @@
 import { randomUUID } from "node:crypto";
 import type { Engine, PromptRequest, ToolCall } from "../engine/engine";
 import { MAX_MESSAGE_LENGTH } from "../engine/generation-options";
-import { KvchatError } from "../errors";
+import { hasCode, KvchatError } from "../errors";
 import { expectArray, expectObject, expectOptions, expectString } from "../expect";
 import { type JsonObject, parseJson } from "../json";
 import { breather, onAbort, Serial } from "../lifetime";
 import { readSnapshot, writeSnapshot } from "../snapshot/snapshot-file";
 import { unansweredCalls } from "../tools/calls";
+import { refuseFromHandler } from "../tools/reentry";
 import type { Schema, ValueOf } from "../tools/schema";
 import { compose } from "../window/compose";
 import { requestOf, type Setting } from "../window/selector";
@@ -201,7 +202,9 @@ export class Conversation {
    */
   async prefill(draft: string = ""): Promise<void> {
     expectString(draft, "draft", MAX_MESSAGE_LENGTH);
-    await this.#queue.drained();
+    refuseFromHandler(this.#transcript.history);
+    // A change may start between the queue's end and this function's turn.
+    while (!this.#queue.idle) await this.#queue.drained();
     await this.#lookAhead().prefill(draft);
   }
 
@@ -240,6 +243,7 @@ export class Conversation {
   /** Writes one file with the finished turns and their KV state. The old file stays until the new one is whole. */
   async save(path: string): Promise<void> {
     expectString(path, "path");
+    refuseFromHandler(this.#transcript.history);
     await this.#queue.drained();
     const [json, prompt] = [this.toJSON(), this.#nextPrompt()];
     // The messages matter; they are saved even if the engine is gone.
@@ -247,8 +251,9 @@ export class Conversation {
   }
 
   /** Stores `state` now, instead of with the next change. */
-  saveState(): Promise<void> {
-    return this.#queue.run(() => this.#transcript.commit({}));
+  async saveState(): Promise<void> {
+    refuseFromHandler(this.#transcript.history);
+    await this.#queue.run(() => this.#transcript.commit({}));
   }
 
   /** Catches up with the store, as after `CONFLICT`. */
@@ -256,8 +261,9 @@ export class Conversation {
     return this.#change(async () => {
       const { journal } = this.#transcript;
       if (journal === undefined) throw new KvchatError("INVALID_ARGUMENT", "The conversation is in no store");
-      const { policy: window, tools, reasoning } = this.#setting;
-      this.#become(await load(journal), { window, tools, reasoning });
+      this.#transcript = await load(journal);
+      const { policy: window, tools, reasoning, memo, engine } = this.#setting;
+      this.#setting = { ...settingFor(engine, this.#transcript, { window, tools, reasoning }), memo };
     });
   }
 
@@ -286,14 +292,19 @@ export class Conversation {
         this.#transcript.checkState();
         const input = { ...place(), ...options, signal: controller.signal, emit, startedAt };
         const { change, result } = await new Turn(this.#setting, this.#transcript.history, input).run();
-        await this.#transcript.commit(change);
+        await this.#transcript.commit(change).catch(async (error) => {
+          // It was deleted meanwhile, and this turn has written its segments again.
+          if (hasCode(error, "NOT_FOUND")) await this.#setting.engine.state?.forget(this.#setting);
+          throw error;
+        });
         this.#lookAhead().startWhenIdle();
         return result;
       }).finally(stopListening);
     }) as Reply<Value>;
   }
 
-  #change<T>(task: () => Promise<T>): Promise<T> {
+  async #change<T>(task: () => Promise<T>): Promise<T> {
+    refuseFromHandler(this.#transcript.history);
     return this.#queue.run(() => {
       this.#lookahead?.cancel();
       this.#lookahead = undefined;

@@ -61,6 +61,8 @@ export class Journal {
 
   #tryAppend(record: StoredRecord): Promise<boolean> {
     return this.#guarded(() => this.#store.append(this.key, this.#version, record)).catch(async (error) => {
+      // What failed to reach the disk can still be read.
+      if (error.cause?.syscall?.endsWith("sync")) throw error;
       // The write may have arrived though its answer did not.
       const records = await this.#read().catch(() => []);
       if (records.some(({ version }) => version === record.version)) return true;

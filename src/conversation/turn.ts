@@ -1,11 +1,13 @@
 import { addUsage, emptyUsage, type Generation, type ReplyEvent, type ToolCall } from "../engine/engine";
+import { hasCode } from "../errors";
 import { unansweredCalls } from "../tools/calls";
+import { asHandlersOf } from "../tools/reentry";
 import { runCall } from "../tools/run-calls";
 import { parseValue } from "../tools/schema";
 import type { Window } from "../window/policy";
 import { type Selection, type Setting, WindowSelector } from "../window/selector";
 import { type Change, chain, type History } from "./history";
-import { createMessage, type Message, type MessageInput, measureMessage, type Timings } from "./message";
+import { countMessage, createMessage, type Message, type MessageInput, measureMessage, type Timings } from "./message";
 import type { ReplyResult } from "./reply";
 import type { TurnOptions } from "./send-options";
 
@@ -43,7 +45,10 @@ export class Turn {
     const before = this.history.windowAt(parent);
     let stopReason: Generation["stopReason"] | undefined;
     while (stopReason === undefined) {
-      const step = await this.#generate(this.#steps.at(-1)?.selection.window ?? before);
+      const step = await this.#generate(this.#steps.at(-1)?.selection.window ?? before).catch(async (error) => {
+        if (!hasCode(error, "CONTEXT_OVERFLOW") || !(await this.#withholdLongestResult())) throw error;
+      });
+      if (step === undefined) continue;
       if (step.toolCalls) await this.#runCalls(step);
       if (!step.toolCalls || this.#pendingCalls().length > 0) stopReason = step.stopReason;
       else if (signal.aborted) stopReason = "aborted";
@@ -54,9 +59,9 @@ export class Turn {
     const { recalled: _, ...kept } = selection.window;
     const view = this.history.view(parent, this.#added);
     const changed = selection.changedFrom(before) || before.reported !== kept.start;
-    const windows = changed
-      ? [{ at: view.at(view.turnStart(view.length))!.id, window: { ...kept, reported: kept.start } }]
-      : [];
+    // At the question, so that a regeneration starts from it; after an answer, past any window saved since.
+    const from = inputs[0]?.role === "tool" ? this.#added[0]! : view.at(view.turnStart(view.length))!;
+    const windows = changed ? [{ at: from.id, window: { ...kept, reported: kept.start } }] : [];
     const usage = emptyUsage();
     for (const step of this.#steps) addUsage(usage, step.usage);
     const result = {
@@ -70,7 +75,7 @@ export class Turn {
       stopReason,
       usage,
       steps: this.#steps.map((step) => step.usage),
-      timings: timingsOf(this.#steps, this.input.startedAt),
+      timings: this.#steps.length === 1 ? message.timings! : timingsOf(this.#steps, this.input.startedAt),
       window: {
         tokens: selection.tokens + message.tokens,
         size: this.setting.engine.contextSize,
@@ -109,12 +114,16 @@ export class Turn {
       },
     });
     const { text, reasoning, toolCalls, stopReason, usage, tokenIds } = reply;
-    const message = createMessage({
-      role: "assistant",
+    const written = {
+      role: "assistant" as const,
       content: text,
       ...(reasoning && { reasoning }),
       ...(toolCalls && { toolCalls: Object.freeze(toolCalls) }),
-      tokens: tokenIds?.length ?? usage.generatedTokens,
+    };
+    const message = createMessage({
+      ...written,
+      // An endpoint may report no usage, as for an aborted reply.
+      tokens: tokenIds?.length ?? (usage.generatedTokens || (await countMessage(engine, written))),
       stopReason,
       timings: timingsOf([reply], startedAt),
       tokenIds,
@@ -131,9 +140,23 @@ export class Turn {
     const ahead = new AbortController();
     const next = { ...request, messages: [...request.messages, message], draft: "" };
     engine.whenIdle(() => engine.prepare(next, { signal: ahead.signal, background: true }), ahead.signal);
-    const results = await Promise.all(message.toolCalls!.map((call) => runCall(tools, { call, signal, owner }, emit)));
+    const results = await asHandlersOf(this.history, () =>
+      Promise.all(message.toolCalls!.map((call) => runCall(tools, { call, signal, owner }, emit))),
+    );
     ahead.abort();
     await this.#add(results.filter((result) => result !== undefined));
+  }
+
+  /** The handler has run, so the turn is kept and the model told. False if no result is long. */
+  async #withholdLongestResult(): Promise<boolean> {
+    const results = this.#added.slice(this.input.inputs.length).filter(({ role }) => role === "tool");
+    const [longest] = results.sort((a, b) => b.tokens - a.tokens);
+    if (longest === undefined) return false;
+    const content = `Error: The result has ${longest.tokens} tokens, too many to show`;
+    const notice = await measureMessage(this.setting.engine, { role: "tool", toolCallId: longest.toolCallId, content });
+    if (notice.tokens >= longest.tokens) return false;
+    this.#added[this.#added.indexOf(longest)] = notice;
+    return true;
   }
 
   #pendingCalls(): ToolCall[] {

@@ -1,4 +1,4 @@
-import { expectOptions } from "../expect";
+import { expectInteger, expectOptions } from "../expect";
 import { nextItems, readListOptions, toPage } from "./paging";
 import { expiry, keyText, parseRecords } from "./rows";
 import type { Store, StoreKey, StoreOptions } from "./store";
@@ -6,28 +6,42 @@ import type { Store, StoreKey, StoreOptions } from "./store";
 interface Log extends StoreKey {
   rows: { version: string; data: string }[];
   updatedAt: number;
+  bytes: number;
+}
+
+export interface MemoryStoreOptions extends StoreOptions {
+  /** Past this size the conversations written longest ago are deleted. Default: no limit. */
+  maxBytes?: number;
 }
 
 /** Conversations that last as long as the process. */
-export function memoryStore(options: StoreOptions = {}): Store {
-  const oldest = expiry(expectOptions(options, "memoryStore's options", ["ttlMs"]));
+export function memoryStore(options: MemoryStoreOptions = {}): Store {
+  const oldest = expiry(expectOptions(options, "memoryStore's options", ["ttlMs", "maxBytes"]));
+  const maxBytes = options.maxBytes === undefined ? Infinity : expectInteger(options.maxBytes, "maxBytes", 1);
+  let totalBytes = 0;
   /** In the order of their last writes. */
   const logs = new Map<string, Log>();
   const nameOf = ({ owner, id }: StoreKey): string => keyText(owner) + keyText(id);
+  const remove = (name: string): boolean => {
+    totalBytes -= logs.get(name)?.bytes ?? 0;
+    return logs.delete(name);
+  };
   const unexpired = (): Map<string, Log> => {
     for (const [name, { updatedAt }] of logs) {
-      if (updatedAt >= oldest()) break;
-      logs.delete(name);
+      if (updatedAt >= oldest() && totalBytes <= maxBytes) break;
+      remove(name);
     }
     return logs;
   };
   return {
     async append(key, previous, { version, data }) {
-      const rows = unexpired().get(nameOf(key))?.rows ?? [];
+      const { rows = [], bytes: before = 0 } = unexpired().get(nameOf(key)) ?? {};
       if ((rows.at(-1)?.version ?? null) !== previous) return false;
       rows.push({ version, data: JSON.stringify(data) });
-      logs.delete(nameOf(key));
-      logs.set(nameOf(key), { ...key, rows, updatedAt: Date.now() });
+      const bytes = before + Buffer.byteLength(rows.at(-1)!.data);
+      remove(nameOf(key));
+      logs.set(nameOf(key), { ...key, rows, bytes, updatedAt: Date.now() });
+      totalBytes += bytes;
       return true;
     },
     read: (key) => parseRecords(unexpired().get(nameOf(key))?.rows.slice() ?? []),
@@ -43,6 +57,6 @@ export function memoryStore(options: StoreOptions = {}): Store {
         limit,
       );
     },
-    delete: async (key) => unexpired().delete(nameOf(key)),
+    delete: async (key) => unexpired().has(nameOf(key)) && remove(nameOf(key)),
   };
 }

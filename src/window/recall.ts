@@ -2,7 +2,7 @@ import { expectFunction, expectInteger, expectOptions } from "../expect";
 import { breather, Serial } from "../lifetime";
 import { pinnedBefore, snapToTurn } from "./compose";
 import type { HistoryView, WindowPolicy } from "./policy";
-import { type Embed, LexicalIndex, type SearchIndex, VectorIndex } from "./search";
+import { type Embed, LexicalIndex, remembering, type SearchIndex, VectorIndex } from "./search";
 import { truncateHead } from "./truncate-head";
 
 export interface RecallOptions {
@@ -25,11 +25,11 @@ const MAX_TRIED = 8;
  */
 export function recall(options: RecallOptions = {}): WindowPolicy {
   const known = ["policy", "maxTurns", "maxTokens", "embed"] as const;
-  const { policy = truncateHead(), maxTurns = 2, embed } = expectOptions(options, "recall's options", known);
+  const { policy = truncateHead(), maxTurns = 2 } = expectOptions(options, "recall's options", known);
   expectFunction(policy?.select, "policy.select");
   expectInteger(maxTurns, "maxTurns", 1);
   expectInteger(options.maxTokens ?? 1, "maxTokens", 1);
-  if (embed !== undefined) expectFunction(embed, "embed");
+  const embed = options.embed === undefined ? undefined : remembering(expectFunction(options.embed, "embed"));
 
   const self: WindowPolicy = {
     kv: policy.kv,

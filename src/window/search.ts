@@ -1,5 +1,7 @@
 import type MiniSearch from "minisearch";
+import { digest } from "../digest";
 import { invalid } from "../expect";
+import { Lru } from "../lru";
 
 /** Finds, among the texts added so far, those nearest a query. Both return positions in order of adding. */
 export interface SearchIndex {
@@ -14,6 +16,7 @@ const WORD =
   /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}]|[^\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}\p{P}\p{S}\s]{1,64}/gu;
 /** A query reads this many index entries at most, rarest words first, however long the history. */
 const MAX_POSTINGS = 500;
+const REMEMBERED_VECTOR_BYTES = 64 * 2 ** 20;
 const MAX_INDEXED_LENGTH = 16_384;
 /** A match this much weaker than the best is more likely to mislead than to help. */
 const MIN_RELATIVE_SCORE = 0.5;
@@ -51,6 +54,27 @@ export class LexicalIndex implements SearchIndex {
   }
 }
 
+/** A conversation that is opened for each request would otherwise have its whole history embedded each time. */
+export function remembering(embed: Embed): Embed {
+  const known = new Lru<string, Float32Array>(REMEMBERED_VECTOR_BYTES);
+  return async (texts) => {
+    const keys = texts.map((text) => digest(text));
+    const vectors = keys.map((key) => known.get(key));
+    const missing = [...vectors.keys()].filter((index) => vectors[index] === undefined);
+    const made = missing.length > 0 ? await embed(missing.map((index) => texts[index]!)) : [];
+    if (made?.length !== missing.length || made.some((vector) => !vector?.length)) {
+      throw invalid(`${missing.length} vectors of one size`, "the result of embed", made);
+    }
+    for (const [position, index] of missing.entries()) {
+      const vector = Float32Array.from(made[position]!);
+      vectors[index] = vector;
+      known.add(keys[index]!, vector, vector.byteLength + 200);
+    }
+    known.trim();
+    return vectors as Float32Array[];
+  };
+}
+
 export class VectorIndex implements SearchIndex {
   readonly #vectors: Float32Array[] = [];
 
@@ -68,8 +92,8 @@ export class VectorIndex implements SearchIndex {
 
   async #unitVectors(texts: string[]): Promise<Float32Array[]> {
     const vectors = await this.embed(texts);
-    const size = this.#vectors[0]?.length ?? vectors?.[0]?.length;
-    if (vectors?.length !== texts.length || !size || vectors.some((vector) => vector?.length !== size)) {
+    const size = this.#vectors[0]?.length ?? vectors[0]?.length;
+    if (vectors.some((vector) => vector.length !== size)) {
       throw invalid(`${texts.length} vectors of one size`, "the result of embed", vectors);
     }
     return vectors.map((values) => {

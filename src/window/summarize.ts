@@ -23,6 +23,14 @@ export interface SummarizeOptions {
   write?: (request: SummaryRequest) => string | Promise<string>;
 }
 
+interface Saved {
+  /** The messages before this index are in the summary. */
+  summarized?: number;
+  /** The summary, while a long turn leaves no room for it. */
+  withheld?: string;
+  inner?: Window["data"];
+}
+
 const INSTRUCTION =
   "Summarize our whole conversation so far. List every name, number, fact and decision in it. Be brief.";
 /** The summary stands as a reply, never in the system prompt, since users' text went into it. */
@@ -74,8 +82,9 @@ export function summarize(options: SummarizeOptions = {}): WindowPolicy {
     async select(view) {
       const { previous } = view;
       const maxTokens = options.maxTokens ?? Math.min(512, Math.ceil(view.contextSize / 8));
-      const saved = previous.data as { summarized?: number; inner?: Window["data"] } | undefined;
-      const inner = { ...view, previous: { ...previous, data: saved?.inner } };
+      const saved = previous.data as Saved | undefined;
+      const lead = saved?.withheld === undefined ? previous.lead : leadOf(saved.withheld);
+      const inner = { ...view, previous: { ...previous, lead, data: saved?.inner } };
       const measure = async (window: Window): Promise<number> =>
         window.start === previous.start
           ? view.measure(window)
@@ -83,21 +92,17 @@ export function summarize(options: SummarizeOptions = {}): WindowPolicy {
       const chosen = await policy.select({ ...inner, measure });
       const end = view.history.turnStart(chosen.start === 0 ? 0 : view.history.turnEnd(chosen.start - 1));
       const summarized = saved?.summarized ?? 0;
-      const result = (done: Window): Window => ({
-        ...chosen,
-        lead: done.lead,
-        data: { summarized: done.start, inner: chosen.data },
-      });
-      let done: Window = { start: summarized, lead: previous.lead };
-      if (end === previous.start && (summarized >= end || !view.ahead)) return result(done);
-
+      let done: Window = { start: summarized, lead };
       try {
-        while (done.start < end) done = await extend(view, done, end, maxTokens);
+        while (done.start < end && (end !== previous.start || view.ahead))
+          done = await extend(view, done, end, maxTokens);
       } catch {
         // The turn goes on with plain truncation, and the next summary takes in what this one missed.
       }
-      const fits = (await view.measure(result(done))) <= view.budget;
-      return fits ? result(done) : result({ start: summarized, lead: undefined });
+      const data = { summarized: done.start, inner: chosen.data };
+      const whole = { ...chosen, lead: done.lead, data };
+      if (done.lead === undefined || (await view.measure(whole)) <= view.budget) return whole;
+      return { ...chosen, lead: undefined, data: { ...data, withheld: done.lead[1]!.content } };
     },
   };
 }

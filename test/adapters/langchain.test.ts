@@ -5,6 +5,7 @@ import { expect, test } from "vitest";
 import { z } from "zod";
 import { Conversation, memoryStore } from "../../src";
 import { ChatKvchat, KvchatMessageHistory } from "../../src/adapters/langchain";
+import { scriptedEngine } from "../../src/testing";
 import { tinyEngine } from "../support/engines";
 import { runNode } from "../support/processes";
 import { CALL, scriptedModel } from "../support/scripted-model";
@@ -68,4 +69,11 @@ test("as a module, it extends the module build of LangChain", async () => {
   const source = `import { ChatKvchat } from "kvchat/langchain"; import { BaseChatModel } from "@langchain/core/language_models/chat_models";
     console.log(ChatKvchat.prototype instanceof BaseChatModel)`;
   expect((await runNode(["--input-type=module", "-e", source])).stdout).toBe("true\n");
+});
+
+test("a call's settings leave a bound schema and owner in force", async () => {
+  const engine = scriptedEngine(['{"ok":true}']);
+  const model = new ChatKvchat({ engine }).withStructuredOutput(z.object({ ok: z.boolean() }));
+  await model.withConfig({ owner: "u42" }).invoke("hi", { settings: { seed: 3 } });
+  expect(engine.requests[0]).toMatchObject({ owner: "u42", schema: { type: "object" }, options: { seed: 3 } });
 });

@@ -139,3 +139,32 @@ test("a log of format version 1 opens whole", async () => {
     JSON.parse(readFileSync(join(__dirname, "../fixtures/conversation-v1.json"), "utf8")),
   );
 });
+
+test("a prefill that races with clear leaves a log that opens", async () => {
+  const location = { store: memoryStore(), id: "c1" };
+  const engine = talker({ contextSize: 100 });
+  const chat = await Conversation.create(engine, location);
+  await chat.append(
+    Array.from({ length: 20 }, (_, i) => ({ role: i % 2 ? "assistant" : "user", content: words(20, i) })),
+  );
+  await Promise.all([chat.prefill(), chat.clear()]);
+  expect((await Conversation.open(engine, location)).messages).toEqual([]);
+});
+
+test("a write that could not be flushed fails, though it can be read back", async () => {
+  const store = memoryStore();
+  const chat = await Conversation.create(talker(), { store });
+  const { append } = store;
+  store.append = async (...args) => {
+    await append(...args);
+    throw Object.assign(new Error("EIO"), { syscall: "fdatasync" });
+  };
+  await expect(chat.send("hi")).rejects.toMatchObject({ code: "STORE_FAILED" });
+});
+
+test("a memory store past maxBytes deletes what was written longest ago", async () => {
+  const store = memoryStore({ maxBytes: 2500 });
+  for (const id of ["a", "b", "c"])
+    await store.append({ id }, null, { version: "1", data: { text: "x".repeat(1000) } });
+  expect((await store.list()).conversations.map(({ id }) => id).sort()).toEqual(["b", "c"]);
+});

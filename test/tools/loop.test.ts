@@ -134,3 +134,24 @@ test("the scripted and remote engines load no addon", async () => {
   );
   expect(stdout).toBe("hi\n");
 });
+
+test("a result too long for the window becomes an error for the model, and the turn is kept", async () => {
+  const dump = tool({ name: "dump", handler: () => words(500, 1) });
+  const engine = scriptedEngine([calling(["dump"], ["add", { a: 1 }]), "Too long"], { contextSize: 200 });
+  const chat = new Conversation(engine, { tools: [dump, add] });
+  expect((await chat.send("go")).text).toBe("Too long");
+  expect(results(chat)).toEqual([expect.stringContaining("500 tokens"), '{"sum":11}']);
+});
+
+test("a handler that calls its own conversation gets an error instead of waiting for ever", async () => {
+  const other = new Conversation(scriptedEngine(["elsewhere"]));
+  const handlers = {
+    own: () => Promise.resolve().then(() => chat.saveState()),
+    other: async () => (await other.send("hi")).text,
+  };
+  const tools = Object.entries(handlers).map(([name, handler]) => tool({ name, handler }));
+  const chat = new Conversation(scriptedEngine([calling(["own"], ["other"]), "Done", "Next"]), { tools });
+  const [, next] = await Promise.all([chat.send("go"), chat.send("queued from outside")]);
+  expect(results(chat)).toEqual([expect.stringContaining("cannot call the conversation"), "elsewhere"]);
+  expect(next.text).toBe("Next");
+});

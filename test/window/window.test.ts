@@ -1,6 +1,7 @@
 import fc from "fast-check";
 import { describe, expect, test, vi } from "vitest";
 import { Conversation, recall, summarize, truncateHead } from "../../src";
+import { scriptedEngine } from "../../src/testing";
 import {
   coldEvaluator,
   expectColdEqual,
@@ -239,6 +240,18 @@ describe("summarize", () => {
     expect(seen()[1].content).toBe("the gist");
   });
 
+  test("a turn that leaves no room for the summary does not lose it", async () => {
+    const gist = words(30, 7);
+    const write = vi.fn().mockResolvedValue(gist);
+    const engine = scriptedEngine(Array(3).fill("ok"), { contextSize: 300 });
+    const chat = new Conversation(engine, { window: summarize({ write }) });
+    await chat.append(exchanges(12));
+    for (const text of ["one", words(260, 1), "two"]) await chat.send(text);
+    const sawGist = engine.requests.map(({ messages }) => messages.some(({ content }) => content === gist));
+    expect(sawGist).toEqual([true, false, true]);
+    expect(write.mock.calls.slice(1).map(([{ summary }]) => summary)).not.toContain(undefined);
+  });
+
   test("a history of many windows is summarised piece by piece", async () => {
     const { chat, generate } = await setUp(summarize({ maxTokens: 8 }));
     const added = await chat.append(exchanges(30));
@@ -254,6 +267,19 @@ describe("recall", () => {
     { role: "assistant", content: "Noted." },
   ];
   const embed = (texts) => texts.map((text) => [Number(/zebra|striped/.test(text)), 0]);
+
+  test("a conversation that is opened again does not embed its history again", async () => {
+    const counted = vi.fn(embed);
+    const window = recall({ embed: counted });
+    const engine = scriptedEngine(["ok", "ok"], { contextSize: 300 });
+    const chat = new Conversation(engine, { window });
+    await chat.append(exchanges(40));
+    await chat.send("one");
+    await engine.idle();
+    counted.mockClear();
+    await Conversation.fromJSON(engine, chat.toJSON(), { window }).send("two");
+    expect(counted.mock.calls.flat(2)).toEqual(["two"]);
+  });
 
   test.each([
     ["words", {}, "What is the ZEBRA called?"],
