@@ -128,7 +128,7 @@ export const scenarios: Record<string, Scenario> = {
     ],
   },
   overflow: {
-    contenders: ["kvchat", "kvchat, pauses", "kvchat, shift", ...PEERS, "llama-server -fa off --cache-reuse 32"],
+    contenders: ["kvchat", "kvchat, pauses", "kvchat, shift", ...PEERS, "llama-server -np 1 -fa off --cache-reuse 32"],
     setup: { contextSize: 2048 },
     phases: [
       async (contender) => {
@@ -196,11 +196,12 @@ export const scenarios: Record<string, Scenario> = {
     phases: [
       async (contender) => {
         const chat = await warmChat(contender, true);
-        return {
-          "result to next token, ms": median(
-            await repeated(10, (index) => chat.step!(`record00${index}`, words(20, index))),
-          ),
-        };
+        const times = await repeated(10, async (index) => {
+          // Untimed: it puts the call in each contender's cache, as generating it would have.
+          await chat.step!(`record00${index}`, "?");
+          return chat.step!(`record00${index}`, words(20, index), true);
+        });
+        return { "result to next token, ms": median(times) };
       },
     ],
   },

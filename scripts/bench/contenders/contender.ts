@@ -27,8 +27,8 @@ export interface Chat {
   prefill?(draft: string): Promise<unknown>;
   /** Makes the conversation durable, and returns the bytes written for that. */
   persist?(): Promise<number>;
-  /** Adds a tool call and its result, and returns the time to the next token. */
-  step?(id: string, result: string): Promise<number>;
+  /** Adds a tool call and its result, or replaces the last result, and returns the time to the next token. */
+  step?(id: string, result: string, replaces?: boolean): Promise<number>;
 }
 
 export interface Contender {

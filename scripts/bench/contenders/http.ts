@@ -82,7 +82,8 @@ async function overHttp(
         writeFileSync(saved, JSON.stringify(messages));
         return (await slot("save")).n_written;
       },
-      async step(id, result) {
+      async step(id, result, replaces) {
+        if (replaces) messages.length -= 2;
         if (messages.at(-1)!.role === "assistant") messages.pop();
         const call = {
           id,

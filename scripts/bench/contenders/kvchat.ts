@@ -40,8 +40,8 @@ export async function kvchat(setup: Setup, { pauses = false, shift = false, spec
       written = engine.stats().blobs!.writtenBytes + JSON.stringify(chat).length;
       return written - before;
     },
-    async step(id, result) {
-      await chat.checkout(chat.messages.at(-2)!.id);
+    async step(id, result, replaces) {
+      await chat.checkout(chat.messages.at(replaces ? -4 : -2)!.id);
       await chat.append({
         role: "assistant",
         content: "",

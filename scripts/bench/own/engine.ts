@@ -64,7 +64,8 @@ export async function abort({ model, threads, runs }: Plan): Promise<string> {
   const engine = await loadEngine(model, { threads });
   const context = await Context.create(await Model.load(model), { threads });
   const rows = await repeated(runs, async (run) => {
-    const reply = new Conversation(engine).send(words(1800, run));
+    const chat = new Conversation(engine);
+    const reply = chat.send(words(1800, run));
     await setTimeout(700 + 40 * run);
     const stopped = await timed(async () => {
       reply.abort();
@@ -74,9 +75,12 @@ export async function abort({ model, threads, runs }: Plan): Promise<string> {
         { signal: new AbortController().signal, background: false },
       );
     });
+    // Or idle work would finish the prefill beside what is timed next.
+    await chat.clear();
     const text = words(1800, 50 + run);
     const tokens = engine.tokenizer.encode(text);
     const { usage, timings } = await new Conversation(engine).send(text, { maxTokens: 1 });
+    await engine.idle();
     context.remove(0);
     const whole = await timed(() =>
       repeated(Math.ceil(tokens.length / 512), (part) =>

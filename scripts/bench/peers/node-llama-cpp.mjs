@@ -75,7 +75,8 @@ export async function nodeLlamaCpp(
         writeFileSync(join(folder, "history.json"), JSON.stringify(history));
         return (await takeSlot().sequence.saveStateToFile(join(folder, "state"))).fileSize;
       },
-      async step(id, result) {
+      async step(id, result, replaces) {
+        if (replaces) history.at(-1).response.pop();
         if (!agent) history.at(-1).response = [];
         agent ??= new LlamaChat({ contextSequence: takeSlot().sequence, chatWrapper });
         history
