@@ -1,4 +1,4 @@
-export { fromOpenAIMessages, type OpenAIMessage, toOpenAIMessages } from "./adapters/openai-format";
+export { fromOpenAIMessages } from "./adapters/openai-format";
 export type { BlobInfo, BlobStore } from "./cache/blobs/blob-store";
 export type { Behaviour } from "./conversation/behaviour";
 export { Conversation, type ConversationOptions, type CreateOptions } from "./conversation/conversation";
@@ -26,6 +26,7 @@ export type { EngineStats, LocalEngine } from "./engine/local-engine";
 export { type ErrorCode, KvchatError } from "./errors";
 export type { Json, JsonObject } from "./json";
 export type { Progress } from "./models/progress";
+export { type OpenAIMessage, toOpenAIMessages } from "./prompt/openai-messages";
 export { fileStore } from "./stores/file";
 export { type MemoryStoreOptions, memoryStore } from "./stores/memory";
 export type { ConversationPage, ListOptions, Store, StoredRecord, StoreKey, StoreOptions } from "./stores/store";

@@ -11,9 +11,10 @@ import { expectEngine } from "../conversation/behaviour";
 import type { Reply } from "../conversation/reply";
 import type { Engine, ToolCall } from "../engine/engine";
 import type { JsonObject } from "../json";
+import { toOpenAICall } from "../prompt/openai-messages";
 import { resultText } from "../tools/run-calls";
 import { type Completion, type CompletionRequest, type CompletionSettings, complete } from "./complete";
-import { finishReasonOf, fromOpenAIMessages, fromOpenAITools, toOpenAICall } from "./openai-format";
+import { finishReasonOf, fromOpenAIMessages, fromOpenAITools } from "./openai-format";
 
 /**
  * An engine as a language model for Vercel's AI SDK. `settings` are defaults for every call, and

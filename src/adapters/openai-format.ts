@@ -1,20 +1,10 @@
 import { type MessageInput, readMessageInput } from "../conversation/message";
-import type { PromptMessage, StopReason, ToolCall, ToolChoice, ToolDefinition } from "../engine/engine";
+import type { StopReason, ToolChoice, ToolDefinition } from "../engine/engine";
 import { KvchatError } from "../errors";
 import { expectArray, expectObject, invalid } from "../expect";
 import { type JsonObject, parseJson } from "../json";
 import { newCallId } from "../tools/calls";
 import { type Tool, tool } from "../tools/tool";
-
-export type OpenAICall = { id: string; type: "function"; function: { name: string; arguments: string } };
-
-export type OpenAIMessage = {
-  role: string;
-  content: string;
-  reasoning_content?: string;
-  tool_calls?: OpenAICall[];
-  tool_call_id?: string;
-};
 
 /** A message as files and clients really have them. */
 interface LooseMessage {
@@ -29,35 +19,6 @@ interface LooseMessage {
 }
 
 const TEXT_PARTS = ["text", "input_text", "output_text", "reasoning_text"];
-
-export function toOpenAICall({ id, name, arguments: text }: ToolCall): OpenAICall {
-  return { id, type: "function", function: { name, arguments: text } };
-}
-
-export function toOpenAIMessage({ role, content, reasoning, toolCalls, toolCallId }: PromptMessage): OpenAIMessage {
-  return {
-    role,
-    content,
-    ...(reasoning && { reasoning_content: reasoning }),
-    ...(toolCalls && { tool_calls: toolCalls.map(toOpenAICall) }),
-    ...(toolCallId !== undefined && { tool_call_id: toolCallId }),
-  };
-}
-
-/** A conversation's system prompt and current branch as a plain OpenAI-style array. */
-export function toOpenAIMessages({
-  system,
-  messages,
-}: {
-  system?: string;
-  messages: readonly PromptMessage[];
-}): OpenAIMessage[] {
-  return [...(system === undefined ? [] : [{ role: "system", content: system }]), ...messages.map(toOpenAIMessage)];
-}
-
-export function toOpenAITool({ name, description, parameters }: ToolDefinition): JsonObject {
-  return { type: "function", function: { name, description, parameters } };
-}
 
 /**
  * Reads an OpenAI-style array, ready for `append`. It also takes an object with `messages`, such as a

@@ -1,11 +1,12 @@
 import { open, readFile } from "node:fs/promises";
-import { fromOpenAIMessages, toOpenAIMessages } from "../adapters/openai-format";
+import { fromOpenAIMessages } from "../adapters/openai-format";
 import type { Behaviour } from "../conversation/behaviour";
 import { Conversation } from "../conversation/conversation";
 import type { MessageInput } from "../conversation/message";
 import type { Engine } from "../engine/engine";
 import { hasCode, KvchatError } from "../errors";
 import { readRange, withFile, writeAtomically } from "../files";
+import { toOpenAIMessages } from "../prompt/openai-messages";
 import { isSnapshot } from "../snapshot/snapshot-file";
 
 /** The messages of an OpenAI-style file; undefined if it is a snapshot. */

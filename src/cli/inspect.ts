@@ -1,8 +1,8 @@
 import { parseArgs } from "node:util";
-import { toOpenAIMessages } from "../adapters/openai-format";
 import { Transcript } from "../conversation/transcript";
 import type { PromptMessage } from "../engine/engine";
 import { KvchatError } from "../errors";
+import { toOpenAIMessages } from "../prompt/openai-messages";
 import { readSnapshot } from "../snapshot/snapshot-file";
 import { readMessageFile } from "./chat-files";
 import { megabytes, preview, printable, printFields } from "./terminal";

@@ -1,7 +1,7 @@
-import { toOpenAIMessages, toOpenAITool } from "../adapters/openai-format";
 import { KvchatError } from "../errors";
 import { expectFunction, expectInteger, expectOptions, expectString } from "../expect";
 import type { JsonObject } from "../json";
+import { toOpenAIMessages, toOpenAITool } from "../prompt/openai-messages";
 import { newCallId, readToolCall } from "../tools/calls";
 import {
   type Engine,

@@ -1,7 +1,7 @@
 import type { ReplyFormat } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import type { OpenAIMessage } from "../adapters/openai-format";
 import type { ToolCall } from "../engine/engine";
+import type { OpenAIMessage } from "../prompt/openai-messages";
 import { isArgumentObject, newCallId } from "../tools/calls";
 
 export interface Delta {

@@ -1,8 +1,8 @@
-import { toOpenAIMessage, toOpenAITool } from "../adapters/openai-format";
 import type { PromptMessage, PromptRequest, ToolCall } from "../engine/engine";
 import type { JsonObject } from "../json";
 import type { TemplateInput } from "../native/chat-template";
 import { unansweredCalls } from "../tools/calls";
+import { toOpenAIMessage, toOpenAITool } from "./openai-messages";
 import { type Escaper, mark, markStart } from "./placeholders";
 
 /** The mark at the first text that is not the system prompt's. */

@@ -1,9 +1,10 @@
 import { randomUUID } from "node:crypto";
 import type { RequestHandler } from "express";
 import type { Completion, CompletionRequest } from "../adapters/complete";
-import { finishReasonOf, fromOpenAIMessages, toOpenAICall, toOpenAIMessage } from "../adapters/openai-format";
+import { finishReasonOf, fromOpenAIMessages } from "../adapters/openai-format";
 import type { ReplyEvent, TokenLogprob } from "../engine/engine";
 import { expectArray } from "../expect";
+import { toOpenAICall, toOpenAIMessage } from "../prompt/openai-messages";
 import { type Backend, runCompletion, secondsNow, sendEvent } from "./exchange";
 import { type Body, commonOptions, readBody, reasoningOf, schemaOf } from "./parameters";
 

@@ -1,9 +1,10 @@
 import { randomUUID } from "node:crypto";
-import { fromOpenAIMessages, type OpenAICall, textOf } from "../adapters/openai-format";
+import { fromOpenAIMessages, textOf } from "../adapters/openai-format";
 import type { MessageInput } from "../conversation/message";
 import type { ReplyEvent } from "../engine/engine";
 import { expectArray, expectObject } from "../expect";
 import type { JsonObject } from "../json";
+import type { OpenAICall } from "../prompt/openai-messages";
 import { type Body, unsupported } from "./parameters";
 
 /** The Responses API splits a reply into items; this joins them into messages again. */
