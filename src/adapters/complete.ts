@@ -30,11 +30,11 @@ interface Remembered {
   time: number;
 }
 
-const MEMO_BYTES = 32 * 2 ** 20;
+const MEMO_BYTES = 16 * 2 ** 20;
 const ANSWER_TOOL = "final_answer";
 const memos = new WeakMap<Engine, Lru<string, Remembered>>();
-/** The idle work that each reply has left, until a request continues from that reply. */
-const lookaheads = new WeakMap<Remembered, AbortController>();
+/** The idle work that the latest replies have left, until a request continues from one. */
+const lookaheads = new Lru<Remembered, AbortController>(256);
 
 /**
  * One reply for a caller that sends its whole history each time. The tokens of recent replies are
@@ -58,7 +58,11 @@ export function complete(engine: Engine, completion: CompletionRequest): Reply<u
       last = remembered ?? last;
       return remembered?.tokenIds ? { ...message, tokenIds: remembered.tokenIds } : message;
     });
-    if (last) lookaheads.get(last)?.abort();
+    if (last) {
+      lookaheads.get(last)?.abort();
+      // An abort's stack trace holds on to the whole request.
+      lookaheads.delete(last);
+    }
     const time = last?.time ?? new Date().setHours(0, 0, 0, 0);
     const system = messages[0]!.role === "system" ? messages.shift()!.content : undefined;
     const request: PromptRequest = {
@@ -85,14 +89,15 @@ export function complete(engine: Engine, completion: CompletionRequest): Reply<u
     const message: PromptMessage = { role: "assistant", content, reasoning, toolCalls, tokenIds };
 
     const remembered = { tokenIds, time };
-    memo.add(keyOf(message, given.at(-1)), remembered, 200 + 8 * (tokenIds?.length ?? 0));
+    memo.add(keyOf(message, given.at(-1)), remembered, 1100 + 8 * (tokenIds?.length ?? 0));
     memo.trim();
     // Most clients drop the reasoning; one that has sent it back before will do so again.
     const expected = given.some((earlier) => earlier.reasoning) ? message : { ...message, reasoning: undefined };
     const history = [...messages, expected];
     const next = { ...request, messages: history, cacheKey: chatKey(history), draft: "" };
     const ahead = new AbortController();
-    lookaheads.set(remembered, ahead);
+    lookaheads.add(remembered, ahead, 1);
+    lookaheads.trim();
     if (result.stopReason !== "aborted")
       engine.whenIdle(() => engine.prepare(next, { signal: ahead.signal, background: true }), ahead.signal);
     return { ...result, message };
