@@ -1,6 +1,6 @@
 import { existsSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { root } from "../shell";
+import { packageFile, root, run } from "../shell";
 import type { Samples } from "./compare";
 import { median, rounded } from "./statistics";
 
@@ -35,6 +35,7 @@ export function publish(chartModel: string): void {
     return text ? `<!-- ${name} -->\n${text}\n<!-- end -->` : section;
   };
   writeFileSync(page, readFileSync(page, "utf8").replace(/<!-- (\S+ \S+) -->.*?<!-- end -->/gs, fill));
+  run(process.execPath, [packageFile("@biomejs/biome", "bin/biome"), "format", "--write", page]);
   const groups = CHARTED.map(([scenario, figure, title]) => ({
     title,
     figure,
