@@ -32,7 +32,7 @@ const COMMON = [
 /** Drops nulls and values that only restate a default, and refuses by name whatever else is not known. */
 export function readBody(given: unknown, known: readonly string[], defaults: Body): Body {
   const entries = Object.entries(expectObject(given as Body, "the request body")).filter(([name, value]) => {
-    if (value === null || JSON.stringify(value) === JSON.stringify(defaults[name])) return false;
+    if (value === null || (name in defaults && JSON.stringify(value) === JSON.stringify(defaults[name]))) return false;
     if ([IGNORED, COMMON, known].some((names) => names.includes(name))) return true;
     throw unsupported(name);
   });
