@@ -7,6 +7,10 @@ export interface Shape {
   kvHeads: number;
   headSize: number;
   feedForward: number;
+  /** For the architectures that have them. */
+  slidingWindow?: number;
+  experts?: { count: number; used: number };
+  recurrent?: { heads: number; size: number; attentionEvery: number };
 }
 
 /** Tensor shapes by name; a name without ".bias" or "ssm_a"/"ssm_d" gets ".weight". */
@@ -22,6 +26,8 @@ export interface Architecture {
 export const SLIDING_WINDOW = 24;
 const STATE = 16;
 const CONVOLUTION = 4;
+const EXPERTS = { count: 4, used: 2 };
+const RECURRENT = { heads: 2, size: STATE, attentionEvery: 2 };
 
 const attention = ({ width, heads, kvHeads, headSize }: Shape): Tensors => ({
   attn_q: [width, heads * headSize],
@@ -42,14 +48,15 @@ const transformer = (shape: Shape): Tensors => ({
   ...attention(shape),
   ...feedForward(shape),
 });
-const stateSpace = (inner: number, rank: number): Metadata => ({
+const stateSpace = (inner: number, rank: number, state = STATE): Metadata => ({
   "ssm.conv_kernel": count(CONVOLUTION),
   "ssm.inner_size": count(inner),
-  "ssm.state_size": count(STATE),
+  "ssm.state_size": count(state),
   "ssm.time_step_rank": count(rank),
 });
 
-export type ArchitectureName = "llama" | "qwen2" | "gemma3" | "lfm2" | "qwen35" | "mamba" | "bert";
+export type ArchitectureName =
+  "llama" | "qwen2" | "qwen3" | "qwen3moe" | "gemma3" | "lfm2" | "qwen35" | "mamba" | "bert";
 
 export const architectures: Record<ArchitectureName, Architecture> = {
   llama: { layer: transformer },
@@ -61,10 +68,27 @@ export const architectures: Record<ArchitectureName, Architecture> = {
       "attn_v.bias": [shape.kvHeads * shape.headSize],
     }),
   },
+  qwen3: { layer: (shape) => ({ ...transformer(shape), ...headNorms(shape) }) },
+  qwen3moe: {
+    metadata: ({ feedForward: inner, experts = EXPERTS }) => ({
+      expert_count: count(experts.count),
+      expert_used_count: count(experts.used),
+      expert_feed_forward_length: count(inner),
+    }),
+    layer: ({ experts = EXPERTS, ...shape }) => ({
+      ...norms(shape, "attn_norm", "ffn_norm"),
+      ...attention(shape),
+      ...headNorms(shape),
+      ffn_gate_inp: [shape.width, experts.count],
+      ...Object.fromEntries(
+        Object.entries(feedForward(shape)).map(([name, sizes]) => [`${name}_exps`, [...sizes, experts.count]]),
+      ),
+    }),
+  },
   gemma3: {
-    metadata: () => ({
-      "attention.sliding_window": count(SLIDING_WINDOW),
-      "attention.sliding_window_pattern": count(2),
+    metadata: ({ slidingWindow = SLIDING_WINDOW, layers }) => ({
+      "attention.sliding_window": count(slidingWindow),
+      "attention.sliding_window_pattern": count(Math.min(layers, 6)),
     }),
     layer: (shape) => ({
       ...transformer(shape),
@@ -90,27 +114,28 @@ export const architectures: Record<ArchitectureName, Architecture> = {
           },
   },
   qwen35: {
-    metadata: () => ({
-      ...stateSpace(2 * STATE, 2),
-      "ssm.group_count": count(2),
-      full_attention_interval: count(2),
+    metadata: ({ recurrent: { heads, size, attentionEvery } = RECURRENT }) => ({
+      ...stateSpace(heads * size, heads, size),
+      "ssm.group_count": count(heads),
+      full_attention_interval: count(attentionEvery),
+      "rope.dimension_count": count(64),
       "rope.dimension_sections": integers([11, 11, 10, 0]),
     }),
-    layer: (shape, index) => ({
+    layer: ({ recurrent: { heads, size, attentionEvery } = RECURRENT, ...shape }, index) => ({
       ...norms(shape, "attn_norm", "post_attention_norm"),
       ...feedForward(shape),
-      ...(index % 2
+      ...((index + 1) % attentionEvery === 0
         ? { ...attention(shape), ...headNorms(shape), attn_q: [shape.width, 2 * shape.heads * shape.headSize] }
         : {
-            attn_qkv: [shape.width, 6 * STATE],
-            attn_gate: [shape.width, 2 * STATE],
-            ssm_conv1d: [CONVOLUTION, 6 * STATE],
-            "ssm_dt.bias": [2],
-            ssm_a: [2],
-            ssm_beta: [shape.width, 2],
-            ssm_alpha: [shape.width, 2],
-            ssm_norm: [STATE],
-            ssm_out: [2 * STATE, shape.width],
+            attn_qkv: [shape.width, 3 * heads * size],
+            attn_gate: [shape.width, heads * size],
+            ssm_conv1d: [CONVOLUTION, 3 * heads * size],
+            "ssm_dt.bias": [heads],
+            ssm_a: [heads],
+            ssm_beta: [shape.width, heads],
+            ssm_alpha: [shape.width, heads],
+            ssm_norm: [size],
+            ssm_out: [heads * size, shape.width],
           }),
     }),
   },

@@ -1,9 +1,18 @@
 import { createHash } from "node:crypto";
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { count, type Metadata, real, type Tensor, text, writeGguf } from "../../src/models/convert/gguf-writer";
+import {
+  count,
+  type EncodedTensor,
+  encode,
+  type Metadata,
+  real,
+  text,
+  writeGguf,
+} from "../../src/models/convert/gguf-writer";
 import { type ArchitectureName, architectures, defaultOuter, type Shape } from "./architectures";
 import { seeded } from "./random";
+import { formatOf, type Quantization, randomBlocks } from "./random-blocks";
 import { CHATML, realVocabulary, smallVocabulary } from "./vocabularies";
 
 export interface RandomModelOptions {
@@ -15,19 +24,20 @@ export interface RandomModelOptions {
   markup?: [control: string[], added: string[]];
   template?: string | null;
   metadata?: Metadata;
-  quantize?: boolean;
+  /** Default: none, so that every weight is F32. */
+  quantization?: Quantization;
   /** Gives only whole words a chance of being sampled, so that replies tokenize as they were generated. */
   wholeWords?: boolean;
   seed?: number;
 }
 
 const TINY: Shape = { width: 128, layers: 2, heads: 2, kvHeads: 1, headSize: 64, feedForward: 128 };
-const sources = ["random-model", "architectures", "vocabularies"].map((name) =>
+const sources = ["random-model", "random-blocks", "architectures", "vocabularies"].map((name) =>
   readFileSync(join(__dirname, `${name}.ts`)),
 );
 
 /** The path of a file that `write` makes once for each `recipe`. */
-async function cachedFile(recipe: unknown, write: (path: string) => Promise<void>): Promise<string> {
+export async function cachedFile(recipe: unknown, write: (path: string) => Promise<void>): Promise<string> {
   const name = createHash("sha256").update(Buffer.concat(sources)).update(JSON.stringify(recipe)).digest("hex");
   const path = join(__dirname, "../../.cache/models", `${name.slice(0, 16)}.gguf`);
   if (!existsSync(path)) await write(path);
@@ -44,8 +54,8 @@ export function randomModel(options: RandomModelOptions = {}): Promise<string> {
 
 export async function describeRandomModel(
   options: RandomModelOptions,
-): Promise<{ metadata: Metadata; tensors: Tensor[] }> {
-  const { architecture: name = "llama", template = CHATML, quantize = false } = options;
+): Promise<{ metadata: Metadata; tensors: EncodedTensor[] }> {
+  const { architecture: name = "llama", template = CHATML, quantization } = options;
   const shape = { ...TINY, ...options.shape };
   const architecture = architectures[name];
   const vocabulary = await (options.vocabulary
@@ -82,15 +92,19 @@ export async function describeRandomModel(
   }
   const rowScale = (row: number): number => (options.wholeWords && !/^Ġ[a-z]{3,}$/.test(tokens[row]!) ? 0.05 : 1);
   const random = seeded(options.seed ?? 1);
-  const tensors = shapes.map(([part, sizes]) =>
-    randomTensor(part, sizes, quantize, random, part === "token_embd" ? rowScale : undefined),
-  );
+  const tensors = shapes.map(([part, sizes]) => {
+    const scale = part === "token_embd" ? rowScale : undefined;
+    const format = quantization && formatOf(quantization, part, sizes, shape.layers);
+    return format
+      ? randomBlocks(`${part}.weight`, sizes, format, random, scale)
+      : randomFloats(part, sizes, random, scale);
+  });
   return { metadata, tensors };
 }
 
-/** A LoRA adapter for the default tiny model. */
-export function randomAdapter(seed: number): Promise<string> {
-  return cachedFile({ adapter: seed }, (path) => {
+/** A LoRA adapter for the default tiny model, or for one of another width. */
+export function randomAdapter(seed: number, width: number = TINY.width): Promise<string> {
+  return cachedFile({ adapter: seed, width }, (path) => {
     const random = seeded(seed);
     const metadata = {
       "general.architecture": text("llama"),
@@ -98,30 +112,30 @@ export function randomAdapter(seed: number): Promise<string> {
       "adapter.type": text("lora"),
       "adapter.lora.alpha": real(8),
     };
-    const factors = Object.entries({ lora_a: [TINY.width, 8], lora_b: [8, TINY.headSize] }).map(([factor, sizes]) => {
-      return { ...randomTensor("", sizes, false, random), name: `blk.0.attn_v.weight.${factor}` };
+    const factors = Object.entries({ lora_a: [width, 8], lora_b: [8, TINY.headSize] }).map(([factor, sizes]) => {
+      return { ...randomFloats("", sizes, random), name: `blk.0.attn_v.weight.${factor}` };
     });
     return writeGguf(path, metadata, factors);
   });
 }
 
-function randomTensor(
+function randomFloats(
   part: string,
   shape: number[],
-  quantize: boolean,
   random: () => number,
   rowScale = (_row: number): number => 1,
-): Tensor {
-  const [columns, rows = 1] = shape as [number, number?];
+): EncodedTensor {
+  const [columns, ...outer] = shape as [number, ...number[]];
+  const rows = outer.reduce((product, size) => product * size, 1);
   const spread = Math.sqrt(12 / columns);
   let draw = (): number => (random() - 0.5) * spread;
   if (part.endsWith("norm")) draw = () => 0.5 + random();
   // Slow decay, so that a recurrent state remembers enough for a test to notice a wrong one.
   if (part.endsWith("ssm_a")) draw = () => -0.01 - 0.02 * random();
-  return {
+  return encode({
     name: /\.bias$|ssm_[ad]$/.test(part) ? part : `${part}.weight`,
     shape,
-    quantize: quantize && shape.length === 2,
+    quantize: false,
     *values() {
       for (let first = 0; first < rows; first += 512) {
         const values = new Float32Array(Math.min(512, rows - first) * columns);
@@ -132,5 +146,5 @@ function randomTensor(
         yield values;
       }
     },
-  };
+  });
 }

@@ -42,7 +42,7 @@ export async function observe(work: () => unknown): Promise<{ ms: number; stallM
 
 /** A model so small that what is measured is kvchat's own work. */
 export async function tinyEngine(options: EngineOptions = {}, vocabulary?: string): Promise<LocalEngine> {
-  return loadEngine(await randomModel({ wholeWords: true, ...(vocabulary && { vocabulary, quantize: true }) }), {
+  return loadEngine(await randomModel({ wholeWords: true, ...(vocabulary && { vocabulary, quantization: "Q8_0" }) }), {
     threads: 1,
     ...options,
   });

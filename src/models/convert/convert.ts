@@ -1,6 +1,6 @@
 import { throwIfAborted } from "../../errors";
 import type { ResolveOptions } from "../progress";
-import { type Tensor, writeGguf } from "./gguf-writer";
+import { encode, type Tensor, writeGguf } from "./gguf-writer";
 import { llamaMetadata, llamaTensors, readLlamaConfig } from "./llama";
 import { listTensors } from "./safetensors";
 import { vocabularyMetadata } from "./vocabulary";
@@ -27,5 +27,5 @@ export async function convertToGguf(
       }
     },
   });
-  await writeGguf(path, metadata, tensors.map(watched));
+  await writeGguf(path, metadata, tensors.map(watched).map(encode));
 }

@@ -18,6 +18,13 @@ export interface Tensor {
   values(): AsyncIterable<Float32Array> | Iterable<Float32Array>;
 }
 
+/** A tensor as the file holds it. */
+export interface EncodedTensor extends Pick<Tensor, "name" | "shape"> {
+  type: GGMLQuantizationType;
+  byteLength: number;
+  bytes(): AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
+}
+
 const ALIGNMENT = 32;
 
 export const text = (value: string): MetadataValue => ({ type: GGUFValueType.STRING, value });
@@ -31,8 +38,23 @@ function list(subType: GGUFValueType, value: unknown[]): MetadataValue {
   return { type: GGUFValueType.ARRAY, subType, value };
 }
 
-/** Streams a GGUF of F32 and Q8_0 tensors to `path`. */
-export function writeGguf(path: string, metadata: Metadata, tensors: readonly Tensor[]): Promise<void> {
+/** As F32, or as Q8_0 if the tensor asks for that. */
+export function encode({ name, shape, quantize, values }: Tensor): EncodedTensor {
+  const elements = shape.reduce((product, size) => product * size, 1);
+  return {
+    name,
+    shape,
+    type: quantize ? GGMLQuantizationType.Q8_0 : GGMLQuantizationType.F32,
+    byteLength: quantize ? (elements / Q8_BLOCK) * Q8_BLOCK_BYTES : elements * 4,
+    async *bytes() {
+      for await (const piece of values())
+        yield quantize ? quantizeQ8(piece) : new Uint8Array(piece.buffer, piece.byteOffset, piece.byteLength);
+    },
+  };
+}
+
+/** Streams a GGUF to `path`. */
+export function writeGguf(path: string, metadata: Metadata, tensors: readonly EncodedTensor[]): Promise<void> {
   return writeAtomically(path, async (file) => {
     const counts = { version: count(3), tensor_count: { type: GGUFValueType.UINT64, value: BigInt(tensors.length) } };
     const header = [
@@ -41,25 +63,20 @@ export function writeGguf(path: string, metadata: Metadata, tensors: readonly Te
     let offset = 0;
     for (const tensor of tensors) {
       header.push(describe(tensor, offset));
-      offset += byteLength(tensor) + padding(byteLength(tensor)).length;
+      offset += tensor.byteLength + padding(tensor.byteLength).length;
     }
     const headerBytes = Buffer.concat(header);
     await file.writeFile(Buffer.concat([headerBytes, padding(headerBytes.length)]));
     for (const tensor of tensors) {
-      for await (const values of tensor.values()) {
-        await file.writeFile(
-          tensor.quantize ? quantizeQ8(values) : new Uint8Array(values.buffer, values.byteOffset, values.byteLength),
-        );
-      }
-      await file.writeFile(padding(byteLength(tensor)));
+      for await (const bytes of tensor.bytes()) await file.writeFile(bytes);
+      await file.writeFile(padding(tensor.byteLength));
     }
   });
 }
 
-function describe({ name, shape, quantize }: Tensor, offset: number): Buffer {
+function describe({ name, shape, type }: EncodedTensor, offset: number): Buffer {
   const u32 = (value: number): Buffer => Buffer.from(Uint32Array.of(value).buffer);
   const u64 = (value: number): Buffer => Buffer.from(BigUint64Array.of(BigInt(value)).buffer);
-  const type = quantize ? GGMLQuantizationType.Q8_0 : GGMLQuantizationType.F32;
   return Buffer.concat([
     u64(Buffer.byteLength(name)),
     Buffer.from(name),
@@ -68,11 +85,6 @@ function describe({ name, shape, quantize }: Tensor, offset: number): Buffer {
     u32(type),
     u64(offset),
   ]);
-}
-
-function byteLength({ shape, quantize }: Tensor): number {
-  const elements = shape.reduce((product, size) => product * size, 1);
-  return quantize ? (elements / Q8_BLOCK) * Q8_BLOCK_BYTES : elements * 4;
 }
 
 function padding(length: number): Buffer {

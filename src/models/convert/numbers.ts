@@ -24,7 +24,7 @@ const float = new Float32Array(1);
 const floatBits = new Uint32Array(float.buffer);
 
 /** For values from 0 to 65504. */
-function toHalf(value: number): number {
+export function toHalf(value: number): number {
   if (value < SMALLEST_NORMAL_HALF) return Math.round(value / HALF_STEP);
   float[0] = value;
   return ((floatBits[0]! + 0x1000) >>> 13) - (112 << 10);
