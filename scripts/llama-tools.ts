@@ -7,6 +7,8 @@ import { announce, capture, root, run } from "./shell";
 import { vendored } from "./vendor";
 
 const folder = join(root, ".cache", `llama.cpp-${pin.tree.slice(0, 8)}`);
+const stockOptions = process.env.KVCHAT_STOCK_OPTIONS?.split(" ") ?? [];
+const optionsName = stockOptions.length > 0 ? digest(...stockOptions).slice(0, 8) : "host";
 
 /** Builds targets of a llama.cpp tree with its default options, and returns the folder of the binaries. */
 export function buildLlamaCpp(source: string, name: string, targets: string[], options: string[] = []): string {
@@ -24,17 +26,16 @@ export function buildLlamaCpp(source: string, name: string, targets: string[], o
 /** One of llama.cpp's programs, built from the pinned tree without our patches, with any KVCHAT_STOCK_OPTIONS. */
 export function stockTool(name: string): string {
   const source = join(folder, "source");
-  const options = process.env.KVCHAT_STOCK_OPTIONS?.split(" ") ?? [];
-  const build = options.length > 0 ? `stock-${digest(...options).slice(0, 8)}` : "stock";
+  const build = stockOptions.length > 0 ? `stock-${optionsName}` : "stock";
   const tool = join(folder, build, "bin", name);
   if (existsSync(tool)) return tool;
   if (!existsSync(source)) capture("git", ["clone", vendored, source]);
-  buildLlamaCpp(source, build, [name], options);
+  buildLlamaCpp(source, build, [name], stockOptions);
   return tool;
 }
 
-/** The environment in which a stock tool loads a ggml-cpu that has our kernel. */
-export function withKernel(variant: string = "kernel", options: string[] = []): NodeJS.ProcessEnv {
-  const libraries = buildLlamaCpp(vendored, variant, ["ggml-cpu"], options);
+/** The environment in which a stock tool loads a ggml that has our kernels, built with the same options. */
+export function withKernels(): NodeJS.ProcessEnv {
+  const libraries = buildLlamaCpp(vendored, `kernels-${optionsName}`, ["ggml"], stockOptions);
   return { LD_LIBRARY_PATH: libraries, DYLD_LIBRARY_PATH: libraries };
 }

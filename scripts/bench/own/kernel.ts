@@ -1,4 +1,4 @@
-import { withKernel } from "../../llama-tools";
+import { withKernels } from "../../llama-tools";
 import type { Plan } from "../compare";
 import { type Cell, llamaBench } from "../llama-bench";
 import { median, rounded, table } from "../statistics";
@@ -8,7 +8,7 @@ const BATCHES = [1, 2, 4, 8, 16, 32, 64, 128, 512];
 
 /** llama-bench's tokens a second on stock ggml-cpu and on ours, by depth and batch. */
 export async function kernel({ model, threads, runs }: Plan): Promise<string> {
-  const builds = [{}, withKernel()];
+  const builds = [{}, withKernels()];
   const cells: Cell[][] = [[], []];
   for (const depth of DEPTHS) {
     // Shallow cells are cheap, and close, so the builds take more turns there.

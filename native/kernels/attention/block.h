@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "lanes.h"
+#include "../lanes.h"
 
 namespace {
 
@@ -141,13 +141,6 @@ KVCHAT_INLINE void accumulate(Vec (&sums)[N][Vectors], int depth, LoadVector vec
       const Vec factor = splat(scalar(n, k));
       KVCHAT_UNROLL for (int v = 0; v < Vectors; ++v) sums[n][v] = mulAdd(sums[n][v], loaded[v], factor);
     }
-  }
-}
-
-template <int N, int Vectors, typename Visit>
-KVCHAT_INLINE void forEachSum(Vec (&sums)[N][Vectors], Visit visit) {
-  KVCHAT_UNROLL for (int n = 0; n < N; ++n) {
-    KVCHAT_UNROLL for (int v = 0; v < Vectors; ++v) visit(sums[n][v], n, v);
   }
 }
 

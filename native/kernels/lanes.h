@@ -1,6 +1,6 @@
 #pragma once
 
-// The vector operations of the kernel. On x86, arithmetic and exp come from ggml; this adds, per
+// The vector layer of the kernels. On x86, arithmetic and exp come from ggml; this adds, per
 // instruction set, those that ggml has no portable name for.
 
 #include <initializer_list>
@@ -25,10 +25,14 @@
 
 #ifdef _MSC_VER
 #define KVCHAT_INLINE __forceinline
+#define KVCHAT_NOINLINE __declspec(noinline)
 #define KVCHAT_UNROLL
+#define KVCHAT_NO_UNROLL
 #else
 #define KVCHAT_INLINE inline __attribute__((always_inline))
+#define KVCHAT_NOINLINE __attribute__((noinline))
 #define KVCHAT_UNROLL _Pragma("GCC unroll 16")
+#define KVCHAT_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 // Internal linkage: each CPU variant of ggml compiles its own copy with other instructions.
@@ -138,6 +142,15 @@ KVCHAT_INLINE void prefetch(const void* address) {
 #endif
 }
 
+// Into the nearest cache.
+KVCHAT_INLINE void prefetchNear(const void* address) {
+#ifdef KVCHAT_NEON
+  __builtin_prefetch(address);
+#else
+  _mm_prefetch((const char*)address, _MM_HINT_T0);
+#endif
+}
+
 // Lane i of the result is the sum of the lanes of vectors[i].
 template <int Count = kLanes>
 KVCHAT_INLINE Vec laneSums(const Vec* vectors) {
@@ -147,6 +160,8 @@ KVCHAT_INLINE Vec laneSums(const Vec* vectors) {
     return pairSums(laneSums<Count / 2>(vectors), laneSums<Count / 2>(vectors + Count / 2));
   }
 }
+
+KVCHAT_INLINE Vec magnitude(Vec v) { return larger(v, sub(splat(0), v)); }
 
 // cap × tanh(x)
 KVCHAT_INLINE Vec softCap(Vec x, float cap) {
@@ -163,6 +178,14 @@ KVCHAT_INLINE void withConstant(int count, Visit visit) {
     if (count < Max) return withConstant<Max - 1>(count, visit);
   }
   visit(std::integral_constant<int, Max>());
+}
+
+// Visits a small grid of vectors in unrolled loops, which lets the compiler keep it in registers.
+template <typename Vector, int N, int Vectors, typename Visit>
+KVCHAT_INLINE void forEachSum(Vector (&sums)[N][Vectors], Visit visit) {
+  KVCHAT_UNROLL for (int n = 0; n < N; ++n) {
+    KVCHAT_UNROLL for (int v = 0; v < Vectors; ++v) visit(sums[n][v], n, v);
+  }
 }
 
 }  // namespace

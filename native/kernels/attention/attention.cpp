@@ -1,19 +1,13 @@
 // Flash attention for a few new tokens over a long history. All query heads that share a KV head, over
 // all tokens, read each cell once; when that leaves too few blocks for the threads, they share the cells.
 
-#include "attention.h"
+#include "../lanes.h"
 
-#include "lanes.h"
-
-#ifndef KVCHAT_HAS_LANES
-
-size_t kvchat_attention_work_size(const ggml_tensor*, int) { return 0; }
-bool kvchat_attention(const ggml_compute_params*, ggml_tensor*) { return false; }
-
-#else
+#ifdef KVCHAT_HAS_LANES
 
 #include <numeric>
 
+#include "../kernel.h"
 #include "narrow.h"
 #include "wide.h"
 
@@ -136,16 +130,10 @@ void writeRow(const Plan& plan, const Block& block, int row, float* partials) {
   if (total != 0) ggml_vec_scale_f32(size, out, 1 / total);
 }
 
-}  // namespace
+size_t workBytes(const ggml_tensor* node, int threads) { return Plan(node, threads).bytes(); }
 
-size_t kvchat_attention_work_size(const ggml_tensor* node, int threads) {
-  return isSupported(node) ? Plan(node, threads).bytes() : 0;
-}
-
-bool kvchat_attention(const ggml_compute_params* params, ggml_tensor* node) {
-  if (params->use_ref || !isSupported(node)) return false;
+void compute(const ggml_compute_params* params, ggml_tensor* node) {
   const Plan plan(node, params->nth);
-  if (plan.bytes() > params->wsize) return false;
   float* const work = (float*)GGML_PAD((uintptr_t)params->wdata, kAlignment);
   float* const own = work + params->ith * plan.threadFloats;
   float* const shared = work + params->nth * plan.threadFloats;
@@ -165,7 +153,7 @@ bool kvchat_attention(const ggml_compute_params* params, ggml_tensor* node) {
     attend(plan, block, unit % plan.shares, own + plan.partialFloats, Partial(memory, plan.blockRows));
     for (int row = 0; plan.shares == 1 && row < block.rows; ++row) writeRow(plan, block, row, memory);
   }
-  if (plan.shares == 1) return true;
+  if (plan.shares == 1) return;
 
   ggml_barrier(params->threadpool);
   const int64_t rows = std::min<int64_t>(plan.blockRows, plan.rowsPerHead);
@@ -178,7 +166,10 @@ bool kvchat_attention(const ggml_compute_params* params, ggml_tensor* node) {
       writeRow(plan, block, row, shared + index * plan.shares * plan.partialFloats);
     }
   }
-  return true;
 }
+
+}  // namespace
+
+const kvchat::Kernel kvchat::kAttention = {isSupported, workBytes, compute};
 
 #endif

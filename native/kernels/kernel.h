@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstddef>
+
+struct ggml_compute_params;
+struct ggml_tensor;
+
+namespace kvchat {
+
+// Our way to compute one of ggml's operations.
+struct Kernel {
+  // False leaves the node to ggml's own kernel.
+  bool (*takes)(const ggml_tensor* node);
+  // The part of ggml's work buffer that `compute` needs.
+  size_t (*workBytes)(const ggml_tensor* node, int threads);
+  // Every thread calls it.
+  void (*compute)(const ggml_compute_params* params, ggml_tensor* node);
+};
+
+extern const Kernel kAttention, kProduct, kPackedRows, kDeltaNet, kConvolution;
+
+}  // namespace kvchat
