@@ -47,6 +47,7 @@ export interface ModelParameters {
   path: string;
   gpuLayers: number;
   vocabularyOnly: boolean;
+  mmap: boolean;
   adapters: { path: string; scale: number }[];
   /** Puts only as many layers on the GPU as leave room for this context. */
   fitFor: ContextParameters | undefined;

@@ -19,7 +19,7 @@ export const engineFlags: Record<
   | "cache-dir"
   | "cache-memory",
   TextFlag
-> & { lora: TextFlag & { multiple: true }; verbose: { type: "boolean" } } = {
+> & { lora: TextFlag & { multiple: true }; mmap: { type: "boolean" }; verbose: { type: "boolean" } } = {
   model: { type: "string" },
   "context-size": { type: "string" },
   parallel: { type: "string" },
@@ -30,6 +30,7 @@ export const engineFlags: Record<
   "cache-dir": { type: "string" },
   "cache-memory": { type: "string" },
   lora: { type: "string", multiple: true },
+  mmap: { type: "boolean" },
   verbose: { type: "boolean" },
 };
 
@@ -43,10 +44,12 @@ export const engineUsage = `  --model SOURCE        A GGUF file, or hf:owner/rep
   --cache-dir DIR       Keeps KV state there, to resume warm after a restart
   --cache-memory BYTES  The budget of the RAM tier (1/8 of the memory, at most 2 GiB)
   --lora FILE           A LoRA adapter; may be repeated
+  --mmap                Map the weights from the file instead of copying them (if they do not fit)
   --verbose             Show llama.cpp's log`;
 
-type EngineValues = Partial<Record<Exclude<keyof typeof engineFlags, "lora" | "verbose">, string>> & {
+type EngineValues = Partial<Record<Exclude<keyof typeof engineFlags, "lora" | "mmap" | "verbose">, string>> & {
   lora?: string[];
+  mmap?: boolean;
   verbose?: boolean;
 };
 
@@ -70,6 +73,7 @@ export function loadEngineFromFlags(values: EngineValues, more: EngineOptions = 
     kvType: values["kv-type"]?.toLowerCase() as KvType | undefined,
     chatTemplate: values["chat-template"],
     adapters: values.lora,
+    mmap: values.mmap,
     logger: values.verbose ? note : undefined,
     onProgress: progressPrinter(),
     ...more,

@@ -1,9 +1,9 @@
-import { totalmem } from "node:os";
 import type { KvType } from "../../binding/addon";
 import type { BlobStore } from "../cache/blobs/blob-store";
 import { folderBlobs } from "../cache/blobs/folder";
 import { expectFunction, expectInteger, expectOptions, expectString, invalid } from "../expect";
 import type { Progress } from "../models/progress";
+import { memoryLimit } from "../native/memory";
 import type { ModelOptions } from "../native/model";
 
 export interface CacheOptions {
@@ -17,7 +17,8 @@ export interface CacheOptions {
   blobs?: BlobStore;
 }
 
-export interface EngineOptions extends Pick<ModelOptions, "gpu" | "gpuLayers" | "adapters" | "logger" | "signal"> {
+export interface EngineOptions
+  extends Pick<ModelOptions, "gpu" | "gpuLayers" | "adapters" | "mmap" | "logger" | "signal"> {
   /** One conversation's window, in tokens. Default: 4096, or what the model was trained on if less. */
   contextSize?: number;
   /** How many conversations are live in the KV pool, and so can run, at once. Default 4. */
@@ -51,6 +52,7 @@ export const engineOptionNames: readonly (keyof EngineOptions)[] = [
   "gpu",
   "gpuLayers",
   "adapters",
+  "mmap",
   "logger",
   "signal",
 ];
@@ -61,9 +63,8 @@ export function readCacheOptions(options: CacheOptions = {}): { memoryBytes: num
   if (blobs !== undefined) expectFunction(blobs?.list, "cache.blobs.list");
   if (blobs !== undefined && dir !== undefined) throw invalid("either dir or blobs", "cache", options);
   if (diskBytes !== undefined && !dir) throw invalid("a dir to go with diskBytes", "cache", options);
-  const memory = Math.min(totalmem(), process.constrainedMemory() || Infinity);
   return {
-    memoryBytes: bytes(options.memoryBytes ?? Math.floor(Math.min(2 ** 31, memory / 8)), "cache.memoryBytes"),
+    memoryBytes: bytes(options.memoryBytes ?? Math.floor(Math.min(2 ** 31, memoryLimit() / 8)), "cache.memoryBytes"),
     blobs:
       dir === undefined
         ? blobs

@@ -30,6 +30,7 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
     gpu,
     gpuLayers,
     adapters,
+    mmap,
     logger,
     speculation = true,
   } = expectOptions(options, "the engine options", engineOptionNames);
@@ -45,7 +46,7 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
   const load = async (name: string, own: ModelOptions): Promise<Model> => {
     const path = await resolveModel(expectString(name, "the model"), { onProgress, signal });
     const onLoad = (fraction: number): void => onProgress({ stage: "load", fraction });
-    const model = await Model.load(path, { gpu, logger, signal, onProgress: onLoad, ...own });
+    const model = await Model.load(path, { gpu, mmap, logger, signal, onProgress: onLoad, ...own });
     loaded.push(model);
     if (model.info.generatesText) return model;
     throw new KvchatError(

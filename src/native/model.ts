@@ -14,6 +14,7 @@ import {
 import { onAbort } from "../lifetime";
 import { type ContextOptions, readContextOptions } from "./context-options";
 import { type Gpu, usesGpu } from "./devices";
+import { fitsInMemory } from "./memory";
 import { explainLoadFailure, requireGguf, shardsOf } from "./model-file";
 
 export interface LoraAdapter {
@@ -31,6 +32,11 @@ export interface ModelOptions {
   fitFor?: ContextOptions;
   /** LoRA adapters, applied in every context of this model. */
   adapters?: readonly (string | LoraAdapter)[];
+  /**
+   * Reads the weights from the file as they are needed, instead of copying them into memory. It is slower, and the
+   * file must not change meanwhile. Default: only for a model that does not fit in the free memory.
+   */
+  mmap?: boolean;
   /** Loads the tokenizer and no weights. */
   vocabularyOnly?: boolean;
   /** Called with a fraction from 0 to 1. */
@@ -54,6 +60,8 @@ export class Model implements AsyncDisposable {
     native: ModelHandle,
     readonly shards: readonly string[],
     readonly adapters: readonly Required<LoraAdapter>[],
+    /** Whether the weights are read from the file, not from a copy: see the `mmap` option. */
+    readonly mapped: boolean,
     stopLogging: () => void,
   ) {
     this.handle = native;
@@ -68,6 +76,7 @@ export class Model implements AsyncDisposable {
       "gpuLayers",
       "fitFor",
       "adapters",
+      "mmap",
       "vocabularyOnly",
       "onProgress",
       "logger",
@@ -88,6 +97,7 @@ export class Model implements AsyncDisposable {
       adapters: expectArray(options.adapters ?? [], "adapters").map(readAdapter),
     };
     for (const file of [...shards, ...parameters.adapters.map((adapter) => adapter.path)]) await requireGguf(file);
+    const mmap = expectBoolean(options.mmap ?? !(await fitsInMemory(shards)), "mmap");
 
     const native = addon().modelCreate(logger !== undefined && Boolean(expectFunction(logger, "logger")));
     const stopLogging = logger ? poll(() => forwardLog(native, logger)) : () => {};
@@ -95,13 +105,13 @@ export class Model implements AsyncDisposable {
     const stopProgress = poll(() => onProgress(addon().modelProgress(native)));
     try {
       await addon()
-        .modelLoad(native, parameters)
+        .modelLoad(native, { ...parameters, mmap })
         .catch((cause) => {
           if (!signal?.aborted) throw explainLoadFailure(path, cause);
         })
         .finally(stopProgress);
       throwIfAborted(signal, "Loading the model");
-      return new Model(native, shards, parameters.adapters, stopLogging);
+      return new Model(native, shards, parameters.adapters, mmap, stopLogging);
     } catch (error) {
       stopLogging();
       addon().modelRelease(native);
