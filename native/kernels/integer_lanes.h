@@ -9,17 +9,24 @@
 #define KVCHAT_HAS_INTEGER_LANES
 
 #ifdef KVCHAT_AVX512
-#define KVCHAT_X86(name) _mm512_##name
 #define KVCHAT_X86_BITS(name) _mm512_##name##_si512
 #else
-#define KVCHAT_X86(name) _mm256_##name
 #define KVCHAT_X86_BITS(name) _mm256_##name##_si256
 #endif
 
-#if defined(KVCHAT_AVX512) && defined(__AVX512VNNI__)
-#define KVCHAT_VNNI(name) _mm512_##name##_epi32
-#elif defined(KVCHAT_AVX2) && defined(__AVXVNNI__)
-#define KVCHAT_VNNI(name) _mm256_##name##_avx_epi32
+#if defined(KVCHAT_AVX512) ? defined(__AVX512VNNI__) : defined(__AVXVNNI__)
+#define KVCHAT_VNNI
+#endif
+
+// sum = name(sum, a, b). Given the intrinsics, GCC keeps a loop's sums in memory, which halves its speed.
+#if defined(__GNUC__) && !defined(__clang__) && defined(KVCHAT_AVX512)
+#define KVCHAT_DOT(name, sum, a, b) asm("vp" #name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif defined(__GNUC__) && !defined(__clang__)
+#define KVCHAT_DOT(name, sum, a, b) asm("%{vex%} vp" #name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#elif defined(KVCHAT_AVX512)
+#define KVCHAT_DOT(name, sum, a, b) sum = _mm512_##name##_epi32(sum, a, b)
+#else
+#define KVCHAT_DOT(name, sum, a, b) sum = _mm256_##name##_avx_epi32(sum, a, b)
 #endif
 
 namespace {
@@ -63,12 +70,9 @@ KVCHAT_INLINE Words moveBits(Words v, int from, int to) { return _mm512_rolv_epi
 KVCHAT_INLINE Words packedOrder(Words v) {
   return _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), v);
 }
-// 16 bytes from each of the addresses at(0), at(1), …
-template <typename At>
-KVCHAT_INLINE Words gatherQuads(At at) {
-  const auto quad = [&](int i) { return _mm_loadu_si128((const __m128i*)at(i)); };
-  const Words two = _mm512_inserti32x4(_mm512_castsi128_si512(quad(0)), quad(1), 1);
-  return _mm512_inserti32x4(_mm512_inserti32x4(two, quad(2), 2), quad(3), 3);
+// The low 16 bits of each word of `low`, under those of `high`.
+KVCHAT_INLINE Words pairUp(Words low, Words high) {
+  return _mm512_mask_blend_epi16(0xaaaaaaaa, low, _mm512_slli_epi32(high, 16));
 }
 KVCHAT_INLINE Words withSignsOf(Words bytes, Words signs) {
   return _mm512_mask_sub_epi8(bytes, _mm512_movepi8_mask(signs), splatWord(0), bytes);
@@ -91,9 +95,8 @@ KVCHAT_INLINE Words moveBits(Words v, int from, int to) { return shiftLeft(shift
 KVCHAT_INLINE Words packedOrder(Words v) {
   return _mm256_permutevar8x32_epi32(v, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
-template <typename At>
-KVCHAT_INLINE Words gatherQuads(At at) {
-  return _mm256_loadu2_m128i((const __m128i*)at(1), (const __m128i*)at(0));
+KVCHAT_INLINE Words pairUp(Words low, Words high) {
+  return _mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa);
 }
 KVCHAT_INLINE Words withSignsOf(Words bytes, Words signs) { return _mm256_sign_epi8(bytes, signs); }
 
@@ -109,23 +112,13 @@ KVCHAT_INLINE Words narrowToBytes(const Words* v) {
       KVCHAT_X86(packs_epi16)(KVCHAT_X86(packs_epi32)(v[0], v[1]), KVCHAT_X86(packs_epi32)(v[2], v[3])));
 }
 
-// Reads four words at row(0), row(1), … and puts word i of each row along the lanes of out[i].
-template <typename Row>
-KVCHAT_INLINE void transposeWords(Row row, Words (&out)[4]) {
-  Words in[4];
-  KVCHAT_UNROLL for (int i = 0; i < 4; ++i) in[i] = gatherQuads([&](int quad) { return row(4 * quad + i); });
-  const Words a = KVCHAT_X86(unpacklo_epi32)(in[0], in[1]), b = KVCHAT_X86(unpackhi_epi32)(in[0], in[1]);
-  const Words c = KVCHAT_X86(unpacklo_epi32)(in[2], in[3]), d = KVCHAT_X86(unpackhi_epi32)(in[2], in[3]);
-  out[0] = KVCHAT_X86(unpacklo_epi64)(a, c);
-  out[1] = KVCHAT_X86(unpackhi_epi64)(a, c);
-  out[2] = KVCHAT_X86(unpacklo_epi64)(b, d);
-  out[3] = KVCHAT_X86(unpackhi_epi64)(b, d);
-}
-
 #ifdef KVCHAT_VNNI
 
 // Adds to each word of `sum` the two products of the 16-bit integers of a and b.
-KVCHAT_INLINE Words dotPairs(Words sum, Words a, Words b) { return KVCHAT_VNNI(dpwssd)(sum, a, b); }
+KVCHAT_INLINE Words mulAdd(Words sum, Words a, Words b) {
+  KVCHAT_DOT(dpwssd, sum, a, b);
+  return sum;
+}
 
 // Sums products of weight bytes, unsigned and at most `Largest`, with signed bytes from -127 to 127.
 // Each word gets the sum over its four bytes. `finish` is due after at most kSteps calls of `add`.
@@ -135,14 +128,15 @@ struct ByteDot {
   static constexpr int kSteps = 8;
   static KVCHAT_INLINE Words begin(Words sum) { return sum; }
   static KVCHAT_INLINE Words add(Words run, Words weights, Words x) {
-    return KVCHAT_VNNI(dpbusd)(run, weights, x);
+    KVCHAT_DOT(dpbusd, run, weights, x);
+    return run;
   }
   static KVCHAT_INLINE Words finish(Words, Words run) { return run; }
 };
 
 #else
 
-KVCHAT_INLINE Words dotPairs(Words sum, Words a, Words b) {
+KVCHAT_INLINE Words mulAdd(Words sum, Words a, Words b) {
   return addWords(sum, KVCHAT_X86(madd_epi16)(a, b));
 }
 
@@ -161,7 +155,7 @@ struct ByteDot {
       return KVCHAT_X86(add_epi16)(run, KVCHAT_X86(maddubs_epi16)(weights, x));
     }
   }
-  static KVCHAT_INLINE Words finish(Words sum, Words run) { return dotPairs(sum, run, splatWord(0x10001)); }
+  static KVCHAT_INLINE Words finish(Words sum, Words run) { return mulAdd(sum, run, splatWord(0x10001)); }
 };
 
 #endif

@@ -1,6 +1,6 @@
 #pragma once
 
-// The vector layer of the kernels. On x86, arithmetic and exp come from ggml; this adds, per
+// The vector layer of the kernels. On x86, basic arithmetic comes from ggml; this adds, per
 // instruction set, those that ggml has no portable name for.
 
 #include <initializer_list>
@@ -13,9 +13,11 @@
 
 #if defined(__AVX512F__) && defined(__AVX512DQ__)
 #define KVCHAT_AVX512
+#define KVCHAT_X86(name) _mm512_##name
 #elif defined(__AVX2__) && !defined(__AVX512F__) && \
     (defined(_MSC_VER) || (defined(__FMA__) && defined(__F16C__)))
 #define KVCHAT_AVX2
+#define KVCHAT_X86(name) _mm256_##name
 #elif defined(__aarch64__) && defined(__ARM_NEON)
 #define KVCHAT_NEON
 #endif
@@ -49,21 +51,35 @@ KVCHAT_INLINE void store(float* p, Vec v) { GGML_F32_VEC_STORE(p, v); }
 KVCHAT_INLINE Vec add(Vec a, Vec b) { return GGML_F32_VEC_ADD(a, b); }
 KVCHAT_INLINE Vec mul(Vec a, Vec b) { return GGML_F32_VEC_MUL(a, b); }
 KVCHAT_INLINE Vec mulAdd(Vec sum, Vec a, Vec b) { return GGML_F32_VEC_FMA(sum, a, b); }
-KVCHAT_INLINE Vec exponential(Vec x) { return ggml_v_expf(x); }
+KVCHAT_INLINE Vec sub(Vec a, Vec b) { return KVCHAT_X86(sub_ps)(a, b); }
+KVCHAT_INLINE Vec divide(Vec a, Vec b) { return KVCHAT_X86(div_ps)(a, b); }
+KVCHAT_INLINE Vec larger(Vec a, Vec b) { return KVCHAT_X86(max_ps)(a, b); }
+KVCHAT_INLINE Vec squareRoot(Vec v) { return KVCHAT_X86(sqrt_ps)(v); }
+// In each four lanes: the first two of a and of b, or the last two, taking turns.
+KVCHAT_INLINE Vec zipLow(Vec a, Vec b) { return KVCHAT_X86(unpacklo_ps)(a, b); }
+KVCHAT_INLINE Vec zipHigh(Vec a, Vec b) { return KVCHAT_X86(unpackhi_ps)(a, b); }
 
 #endif
 
 #if defined(KVCHAT_AVX512)
 
 constexpr int kRegisters = 32;
-KVCHAT_INLINE Vec sub(Vec a, Vec b) { return _mm512_sub_ps(a, b); }
-KVCHAT_INLINE Vec divide(Vec a, Vec b) { return _mm512_div_ps(a, b); }
-KVCHAT_INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+// Four floats from each of the addresses at(0), at(1), …
+template <typename At>
+KVCHAT_INLINE Vec loadQuads(At at) {
+  const auto quad = [&](int i) { return _mm_castsi128_ps(_mm_loadu_si128((const __m128i*)at(i))); };
+  const Vec two = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(two, quad(2), 2), quad(3), 3);
+}
 KVCHAT_INLINE Vec load(const ggml_fp16_t* p) {
   return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p));
 }
 KVCHAT_INLINE Vec load(const int8_t* p) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)));
+}
+// Moves the low 9 bits of each lane to where a float has its exponent.
+KVCHAT_INLINE Vec toExponent(Vec v) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v), 23));
 }
 KVCHAT_INLINE float largestLane(Vec v) { return _mm512_reduce_max_ps(v); }
 KVCHAT_INLINE float laneSum(Vec v) { return _mm512_reduce_add_ps(v); }
@@ -77,12 +93,16 @@ KVCHAT_INLINE Vec pairSums(Vec a, Vec b) {
 #elif defined(KVCHAT_AVX2)
 
 constexpr int kRegisters = 16;
-KVCHAT_INLINE Vec sub(Vec a, Vec b) { return _mm256_sub_ps(a, b); }
-KVCHAT_INLINE Vec divide(Vec a, Vec b) { return _mm256_div_ps(a, b); }
-KVCHAT_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+template <typename At>
+KVCHAT_INLINE Vec loadQuads(At at) {
+  return _mm256_castsi256_ps(_mm256_loadu2_m128i((const __m128i*)at(1), (const __m128i*)at(0)));
+}
 KVCHAT_INLINE Vec load(const ggml_fp16_t* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
 KVCHAT_INLINE Vec load(const int8_t* p) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
+}
+KVCHAT_INLINE Vec toExponent(Vec v) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v), 23));
 }
 template <typename Combine>
 KVCHAT_INLINE float reduce(Vec v, Combine combine) {
@@ -109,19 +129,19 @@ KVCHAT_INLINE void store(float* p, Vec v) { vst1q_f32(p, v); }
 KVCHAT_INLINE Vec add(Vec a, Vec b) { return vaddq_f32(a, b); }
 KVCHAT_INLINE Vec mul(Vec a, Vec b) { return vmulq_f32(a, b); }
 KVCHAT_INLINE Vec mulAdd(Vec sum, Vec a, Vec b) { return vfmaq_f32(sum, a, b); }
-// 2^n times a Taylor series of the remainder. At the lower bound 2^n has the bits of zero.
-KVCHAT_INLINE Vec exponential(Vec x) {
-  x = vminq_f32(vmaxq_f32(x, splat(-88)), splat(88));
-  const Vec n = vrndnq_f32(mul(x, splat(1.44269504f)));
-  const Vec rest = mulAdd(x, n, splat(-0.693147181f));
-  Vec series = splat(1.0f / 720);
-  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = mulAdd(splat(term), series, rest);
-  return mul(series, vreinterpretq_f32_s32(vshlq_n_s32(vaddq_s32(vcvtq_s32_f32(n), vdupq_n_s32(127)), 23)));
-}
 KVCHAT_INLINE Vec sub(Vec a, Vec b) { return vsubq_f32(a, b); }
 KVCHAT_INLINE Vec divide(Vec a, Vec b) { return vdivq_f32(a, b); }
 KVCHAT_INLINE Vec larger(Vec a, Vec b) { return vmaxq_f32(a, b); }
+KVCHAT_INLINE Vec toExponent(Vec v) {
+  return vreinterpretq_f32_s32(vshlq_n_s32(vreinterpretq_s32_f32(v), 23));
+}
+KVCHAT_INLINE Vec squareRoot(Vec v) { return vsqrtq_f32(v); }
+KVCHAT_INLINE Vec zipLow(Vec a, Vec b) { return vzip1q_f32(a, b); }
+KVCHAT_INLINE Vec zipHigh(Vec a, Vec b) { return vzip2q_f32(a, b); }
+template <typename At>
+KVCHAT_INLINE Vec loadQuads(At at) {
+  return load((const float*)at(0));
+}
 KVCHAT_INLINE Vec load(const ggml_fp16_t* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
 KVCHAT_INLINE Vec load(const int8_t* p) {
   int32_t bytes;
@@ -161,11 +181,40 @@ KVCHAT_INLINE Vec laneSums(const Vec* vectors) {
   }
 }
 
+// Reads four 32-bit values at each of row(0), row(1), … and puts value i of every row along the lanes of
+// out[i].
+template <typename Row>
+KVCHAT_INLINE void transpose(Row row, Vec* out) {
+  Vec in[4];
+  KVCHAT_UNROLL for (int i = 0; i < 4; ++i) in[i] = loadQuads([&](int quad) { return row(4 * quad + i); });
+  const Vec a = zipLow(in[0], in[2]), b = zipLow(in[1], in[3]), c = zipHigh(in[0], in[2]),
+            d = zipHigh(in[1], in[3]);
+  out[0] = zipLow(a, b);
+  out[1] = zipHigh(a, b);
+  out[2] = zipLow(c, d);
+  out[3] = zipHigh(c, d);
+}
+
 KVCHAT_INLINE Vec magnitude(Vec v) { return larger(v, sub(splat(0), v)); }
 
-// cap × tanh(x)
+// e^x for x up to 0, within 4 parts in a million, and exactly 0 below -88. It is 2^n, with n the whole number
+// nearest to x / ln 2, times a polynomial of the rest.
+KVCHAT_INLINE Vec exponential(Vec x) {
+  // Adding 1.5 × 2^23 rounds to a whole number, and leaves it in the low bits. 127 is an exponent's bias.
+  const Vec shift = splat(12582912.0f + 127), log2e = splat(1.44269504f);
+  x = larger(splat(-88), x);
+  const Vec shifted = mulAdd(shift, x, log2e), rest = mulAdd(sub(shift, shifted), x, log2e);
+  Vec power = splat(0.00958287326f);
+  for (const float term : {0.0559064813f, 0.240240986f, 0.693124187f, 1.0f})
+    power = mulAdd(splat(term), power, rest);
+  return mul(power, toExponent(shifted));
+}
+
+// cap × tanh(x), from exponentials that cannot overflow: one of the two is 1.
 KVCHAT_INLINE Vec softCap(Vec x, float cap) {
-  return sub(splat(cap), divide(splat(2 * cap), add(exponential(add(x, x)), splat(1))));
+  const Vec size = magnitude(x), up = exponential(sub(x, size)),
+            down = exponential(sub(sub(splat(0), x), size));
+  return mul(splat(cap), divide(sub(up, down), add(up, down)));
 }
 
 constexpr int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }

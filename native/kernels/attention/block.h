@@ -1,16 +1,21 @@
 #pragma once
 
-// A block is a run of query rows that share one KV head: row = token × group size + head in the group.
-// It meets the cache one tile of cells at a time.
+// A block is a run of query rows, for each of a few neighbouring KV heads. It meets the cache one tile of
+// cells at a time. Rows are numbered through the whole batch:
+//
+//   row = (slice × tokens in a slice + token) × heads that share a KV head + head among those
 
 #include <algorithm>
 
-#include "../lanes.h"
+#include "../integer_lanes.h"
+#include "../work.h"
 
 namespace {
 
 constexpr int kTileCells = 64;
-constexpr int kMaxBlockRows = 96;
+constexpr int kMaxHeadSize = 256;
+// Over all of a block's heads.
+constexpr int kMaxBlockRows = 192;
 constexpr ggml_fp16_t kHidden = 0xfc00;  // -infinity
 // A finite start for running maxima, so that a row with nothing visible yields 0 and not NaN.
 constexpr float kLowest = -1e30f;
@@ -29,23 +34,24 @@ struct Q8Cell {
 // One head's keys or values.
 struct Cells {
   const char* data;
-  size_t stride;
-  size_t bytes;
+  size_t stride, headStride, bytes;
   int size;
   bool quantized;
 
   Cells(const ggml_tensor* tensor, int64_t head, int64_t slice)
       : data((const char*)tensor->data + head * tensor->nb[2] + slice * tensor->nb[3]),
         stride(tensor->nb[1]),
+        headStride(tensor->nb[2]),
         bytes(ggml_row_size(tensor->type, tensor->ne[0])),
         size(tensor->ne[0]),
         quantized(tensor->type == GGML_TYPE_Q8_0) {}
 
   const char* operator[](int32_t cell) const { return data + cell * stride; }
 
-  // Cells of one head lie too far apart for the hardware to foresee.
-  KVCHAT_INLINE void request(int32_t cell) const {
-    for (size_t offset = 0; offset < bytes; offset += 64) prefetch((*this)[cell] + offset);
+  Cells headsLater(int count) const {
+    Cells later = *this;
+    later.data += count * headStride;
+    return later;
   }
 
   template <typename Visit>
@@ -63,43 +69,64 @@ struct Tile {
   int32_t cells[kTileCells];  // Filled to the end by repeating the last.
 };
 
+// Fetches a tile's keys or values from memory while the tile before it is computed. It goes through them in
+// the order of their addresses, all heads of a cell at once, which is about twice as fast as head by head.
+class Lookahead {
+ public:
+  Lookahead(const Cells& cells, int heads, const Tile& tile)
+      : cells_(cells), heads_(heads), cell_(tile.cells), end_(tile.cells + tile.count) {}
+
+  // A piece is one head of one cell.
+  KVCHAT_INLINE void request(int pieces) {
+    for (; pieces > 0 && cell_ < end_; --pieces) {
+      const char* const piece = cells_[*cell_] + head_ * cells_.headStride;
+      for (size_t offset = 0; offset < cells_.bytes; offset += kCacheLine) prefetch(piece + offset);
+      if (++head_ == heads_) head_ = 0, ++cell_;
+    }
+  }
+
+ private:
+  Cells cells_;
+  int heads_, head_ = 0;
+  const int32_t *cell_, *end_;
+};
+
 struct Block {
   const ggml_tensor* node;
-  int64_t slice, head, firstRow;
-  int rows, group;
+  int64_t firstHead, firstRow;
+  int heads, rows, group;
   float scale, cap;
-  Cells keys, values;
+  Cells keys, values;  // Of the first head.
+  // The block goes through this many columns of the mask, less those from skipFrom up to skipTo.
+  int64_t columns, skipFrom = 0, skipTo = 0;
+  const int32_t* list = nullptr;  // The cell of each column, unless that is the column's own number.
+  const ggml_fp16_t* masks[kMaxBlockRows];  // For each row; null without a mask.
 
-  int64_t tokenOf(int row) const { return (firstRow + row) / group; }
-  int64_t headOf(int row) const { return head * group + (firstRow + row) % group; }
-
-  const float* query(int row) const {
+  const float* query(int head, int row) const {
     const ggml_tensor* q = node->src[0];
-    return (const float*)((const char*)q->data + tokenOf(row) * q->nb[1] + headOf(row) * q->nb[2] +
-                          slice * q->nb[3]);
+    const int64_t token = (firstRow + row) / group,
+                  queryHead = (firstHead + head) * group + (firstRow + row) % group;
+    return (const float*)((const char*)q->data + token % q->ne[1] * q->nb[1] + queryHead * q->nb[2] +
+                          token / q->ne[1] * q->nb[3]);
   }
 
-  const ggml_fp16_t* maskOf(int64_t token) const {
-    const ggml_tensor* mask = node->src[3];
-    return (const ggml_fp16_t*)((const char*)mask->data + token * mask->nb[1] +
-                                slice % mask->ne[3] * mask->nb[3]);
-  }
-
-  void gather(int64_t start, int width, Tile& tile) const {
+  void gather(int64_t start, Tile& tile) const {
+    const int width = std::min<int64_t>(kTileCells, columns - start);
+    tile.count = 0;
+    if (start >= skipFrom && start + width <= skipTo) return;
     ggml_fp16_t seen[kTileCells] = {}, biased[kTileCells] = {};
-    if (node->src[3] == nullptr) {
-      std::fill_n(seen, width, 1);
-    } else {
-      for (int64_t token = tokenOf(0), last = tokenOf(rows - 1); token <= last; ++token) {
-        const ggml_fp16_t* mask = maskOf(token) + start;
-        for (int i = 0; i < width; ++i) {
-          seen[i] |= mask[i] ^ kHidden;
-          biased[i] |= mask[i];
-        }
+    if (masks[0] == nullptr) std::fill_n(seen, width, 1);
+    for (int row = 0; masks[0] && row < rows; ++row) {
+      if (row > 0 && masks[row] == masks[row - 1]) continue;
+      const ggml_fp16_t* mask = masks[row] + start;
+      for (int i = 0; i < width; ++i) {
+        seen[i] |= mask[i] ^ kHidden;
+        biased[i] |= mask[i];
       }
     }
-    const ggml_tensor* lists = node->src[5];
-    const int32_t* list = lists ? (const int32_t*)((const char*)lists->data + slice * lists->nb[1]) : nullptr;
+    for (int64_t column = std::max(start, skipFrom); column < std::min(start + width, skipTo); ++column) {
+      seen[column - start] = 0;
+    }
     int count = 0, anySeen = 0, allSeen = 1, anyBiased = 0;
     for (int i = 0; i < kTileCells; ++i) {
       anySeen |= seen[i];
@@ -122,23 +149,22 @@ struct Block {
   }
 };
 
-// A block's softmax over some of the cells, not yet normalised. `weighted` has one row per query row.
+// One row's softmax over some of the cells, not yet normalised. With a total of 0, `weighted` is unwritten.
 struct Partial {
-  float *maximum, *total, *weighted;
+  float maximum, total;
+  float* weighted() { return (float*)((char*)this + kCacheLine); }
 
-  static size_t floats(int rows, int valueSize) { return roundUp(rows, 16) * (2 + valueSize); }
-  Partial(float* memory, int rows)
-      : maximum(memory), total(memory + roundUp(rows, 16)), weighted(total + roundUp(rows, 16)) {}
+  static constexpr size_t bytes(int valueSize) { return kCacheLine + valueSize * sizeof(float); }
 };
 
 // sums[n][v] += Σ_k vector(k, v) × scalar(n, k), all in registers: the one inner loop of both layouts.
-template <int N, int Vectors, typename LoadVector, typename LoadScalar>
-KVCHAT_INLINE void accumulate(Vec (&sums)[N][Vectors], int depth, LoadVector vector, LoadScalar scalar) {
+template <typename Vector, int N, int Vectors, typename LoadVector, typename SplatScalar>
+KVCHAT_INLINE void accumulate(Vector (&sums)[N][Vectors], int depth, LoadVector vector, SplatScalar scalar) {
   for (int k = 0; k < depth; ++k) {
-    Vec loaded[Vectors];
+    Vector loaded[Vectors];
     KVCHAT_UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = vector(k, v);
     KVCHAT_UNROLL for (int n = 0; n < N; ++n) {
-      const Vec factor = splat(scalar(n, k));
+      const Vector factor = scalar(n, k);
       KVCHAT_UNROLL for (int v = 0; v < Vectors; ++v) sums[n][v] = mulAdd(sums[n][v], loaded[v], factor);
     }
   }

@@ -12,42 +12,62 @@ class NarrowLayout {
   static constexpr int kValueVectors = kRegisters == 32 ? 4 : 3;
 
  public:
-  NarrowLayout(const Block& block, float* scratch, const Partial& partial)
-      : block_(block), partial_(partial), queries_(scratch), scores_(scratch + block.rows * block.keys.size) {
-    const int size = block.keys.size;
-    for (int row = 0; row < block.rows; ++row) {
-      const float* query = block.query(row);
+  NarrowLayout(WorkBuffer& scratch, int keySize, int valueSize)
+      : queries_(scratch.take<float>(kMaxBlockRows * keySize)),
+        weighted_(scratch.take<float>(kMaxBlockRows * valueSize)) {}
+
+  void begin(const Block& block) {
+    block_ = &block;
+    const int size = block.keys.size, rows = block.heads * block.rows;
+    for (int row = 0; row < rows; ++row) {
+      const float* query = block.query(row / block.rows, row % block.rows);
       for (int d = 0; d < size; d += kLanes)
         store(queries_ + row * size + d, mul(load(query + d), splat(block.scale)));
     }
-    std::fill_n(partial.weighted, block.rows * block.values.size, 0.0f);
+    std::fill_n(weighted_, rows * block.values.size, 0.0f);
+    std::fill_n(maximum_, rows, kLowest);
+    std::fill_n(total_, rows, 0.0f);
   }
 
-  void attend(const Tile& tile, const Tile& next) {
-    for (int first = 0; first < block_.rows; first += kGroupRows) {
-      const Tile* upcoming = first == 0 && next.count > 0 ? &next : nullptr;
-      withConstant<kGroupRows>(block_.rows - first, [&](auto rows) {
+  void attend(int head, const Tile& tile, Lookahead& nextKeys, Lookahead& nextValues) {
+    const Cells keys = block_->keys.headsLater(head), values = block_->values.headsLater(head);
+    for (int first = 0; first < block_->rows; first += kGroupRows) {
+      withConstant<kGroupRows>(block_->rows - first, [&](auto rows) {
         constexpr int kRows = decltype(rows)::value;
+        const int index = head * block_->rows + first;
         float decay[kRows];
-        block_.keys.withFormat([&](auto format) { score<kRows>(format, tile, first, upcoming); });
-        for (int r = 0; r < kRows; ++r) decay[r] = softmax(tile, first + r, scores_ + r * kTileCells);
-        block_.values.withFormat([&](auto format) { weigh<kRows>(format, tile, first, decay, upcoming); });
+        keys.withFormat([&](auto format) { score<kRows>(format, keys, tile, index, nextKeys); });
+        for (int r = 0; r < kRows; ++r)
+          decay[r] = softmax(tile, block_->masks[first + r], index + r, scores_[r]);
+        values.withFormat([&](auto format) { weigh<kRows>(format, values, tile, index, decay, nextValues); });
       });
     }
   }
 
-  void finish() const {}
+  // Fills the partial at(head, row) of every row, and then calls done(head, row).
+  template <typename At, typename Done>
+  void finish(At at, Done done) const {
+    const int size = block_->values.size;
+    for (int head = 0, index = 0; head < block_->heads; ++head) {
+      for (int row = 0; row < block_->rows; ++row, ++index) {
+        Partial& partial = at(head, row);
+        partial = {maximum_[index], total_[index]};
+        std::copy_n(weighted_ + index * size, size, partial.weighted());
+        done(head, row);
+      }
+    }
+  }
 
  private:
   template <int Rows, typename Format>
-  void score(Format, const Tile& tile, int first, const Tile* upcoming) {
-    const Cells keys = block_.keys;
+  KVCHAT_NOINLINE void score(Format, const Cells keys, const Tile& tile, int first, Lookahead& next) {
+    Lookahead ahead = next;  // A copy can live in registers.
     const float* queries = queries_ + first * keys.size;
     for (int start = 0; start < tile.count; start += kLanes) {
       Vec products[Rows][kLanes];
       for (int c = 0; c < kLanes; c += 2) {
         const char* cells[2] = {keys[tile.cells[start + c]], keys[tile.cells[start + c + 1]]};
-        for (int n = 0; upcoming && n < 2; ++n) keys.request(upcoming->cells[start + c + n]);
+        ahead.request(2);
         Vec sums[Rows][2];
         forEachSum(sums, [](Vec& sum, int, int) { sum = splat(0); });
         for (int d = 0; d < keys.size; d += kLanes) {
@@ -60,19 +80,19 @@ class NarrowLayout {
       }
       for (int r = 0; r < Rows; ++r) {
         const Vec scores = laneSums(products[r]);
-        store(scores_ + r * kTileCells + start, block_.cap == 0 ? scores : softCap(scores, block_.cap));
+        store(scores_[r] + start, block_->cap == 0 ? scores : softCap(scores, block_->cap));
       }
     }
+    next = ahead;
   }
 
   // Turns scores into weights, and returns the factor for what the row has summed so far.
-  float softmax(const Tile& tile, int row, float* scores) {
+  float softmax(const Tile& tile, const ggml_fp16_t* mask, int row, float* scores) {
     if (tile.masked) {
-      const ggml_fp16_t* mask = block_.maskOf(block_.tokenOf(row));
       for (int c = 0; c < tile.count; ++c) scores[c] += GGML_CPU_FP16_TO_FP32(mask[tile.columns[c]]);
     }
     std::fill(scores + tile.count, scores + roundUp(tile.count, kLanes), -INFINITY);
-    const float previous = partial_.maximum[row];
+    const float previous = maximum_[row];
     Vec largest = splat(previous), total = splat(0);
     for (int c = 0; c < tile.count; c += kLanes) largest = larger(largest, load(scores + c));
     const float maximum = largestLane(largest);
@@ -82,36 +102,41 @@ class NarrowLayout {
       total = add(total, weight);
     }
     const float decay = maximum == previous ? 1.0f : expf(previous - maximum);
-    partial_.maximum[row] = maximum;
-    partial_.total[row] = partial_.total[row] * decay + laneSum(total);
+    maximum_[row] = maximum;
+    total_[row] = total_[row] * decay + laneSum(total);
     return decay;
   }
 
   template <int Rows, typename Format>
-  void weigh(Format, const Tile& tile, int first, const float* decay, const Tile* upcoming) {
-    const Cells values = block_.values;
-    const float* weights = scores_;
+  KVCHAT_NOINLINE void weigh(Format, const Cells values, const Tile& tile, int first, const float* decay,
+                             Lookahead& next) {
+    Lookahead ahead = next;
+    // Memory is kept busy through all passes over the tile.
+    const int passes = divideUp(values.size, kValueVectors * kLanes),
+              everyFew = passes >= 4 ? 3 : passes >= 2;
     for (int d = 0; d < values.size; d += kValueVectors * kLanes) {
       withConstant<kValueVectors>((values.size - d) / kLanes, [&](auto vectors) {
-        float* weighted = partial_.weighted + first * values.size + d;
+        float* weighted = weighted_ + first * values.size + d;
         Vec sums[Rows][decltype(vectors)::value];
         forEachSum(sums, [&](Vec& sum, int r, int v) {
           sum = mul(load(weighted + r * values.size + v * kLanes), splat(decay[r]));
         });
         const auto value = [&](int c, int v) {
-          if (v == 0 && d == 0 && upcoming) values.request(upcoming->cells[c]);
+          if (v == 0 && (c & everyFew) == 0) ahead.request(1);
           return Format::at(values[tile.cells[c]], d + v * kLanes);
         };
-        accumulate(sums, tile.count, value, [=](int r, int c) { return weights[r * kTileCells + c]; });
+        accumulate(sums, tile.count, value, [&](int r, int c) { return splat(scores_[r][c]); });
         forEachSum(sums,
                    [&](Vec& sum, int r, int v) { store(weighted + r * values.size + v * kLanes, sum); });
       });
     }
+    next = ahead;
   }
 
-  const Block& block_;
-  const Partial& partial_;
-  float *const queries_, *const scores_;
+  float *const queries_, *const weighted_;  // [head][row][dimension]
+  const Block* block_;
+  float maximum_[kMaxBlockRows], total_[kMaxBlockRows];
+  alignas(kCacheLine) float scores_[kGroupRows][kTileCells];
 };
 
 }  // namespace

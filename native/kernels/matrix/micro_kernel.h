@@ -120,7 +120,7 @@ KVCHAT_NOINLINE void multiply(Slab slab, int groups, const Input<Math>* inputs, 
       KVCHAT_UNROLL for (int t = 0; t < Tokens; ++t) {
         Words sum = splatWord(0);
         KVCHAT_UNROLL for (int pair = 0; pair < 4; ++pair) sum =
-            dotPairs(sum, minimums[pair], splatWordAt(x[t]->sums[pair]));
+            mulAdd(sum, minimums[pair], splatWordAt(x[t]->sums[pair]));
         totals[t][v] = mulAdd(totals[t][v], toFloats(sum), scale);
       }
     }

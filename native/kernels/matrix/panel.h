@@ -45,10 +45,9 @@ struct BlockLayout {
         for (int done = 0; done < WordBytes; done += 16) {
           // The last four words may overlap the ones before, which keeps the read inside the block.
           const int offset = block + Before + std::min(done, WordBytes - 16);
-          Words words[4];
-          transposeWords([&](int lane) { return starts[lane] + offset; }, words);
-          KVCHAT_UNROLL for (int i = 0; i < 4; ++i)
-              storeWords((char*)target.field(offset + 4 * i, 4), words[i]);
+          Vec words[4];
+          transpose([&](int lane) { return starts[lane] + offset; }, words);
+          KVCHAT_UNROLL for (int i = 0; i < 4; ++i) store((float*)target.field(offset + 4 * i, 4), words[i]);
         }
         for (int lane = 0; kShortBytes > 0 && lane < kLanes; ++lane) {
           const int offset = block + kShortOffset;
