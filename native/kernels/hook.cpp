@@ -15,7 +15,7 @@ class Traits final : public ggml::cpu::tensor_traits {
 
   // False makes ggml reserve what its own kernel needs as well, for the reference path.
   bool work_size(int threads, const ggml_tensor* node, size_t& bytes) override {
-    bytes = kernel_.workBytes(node, threads);
+    if (kernel_.workBytes) bytes = kernel_.workBytes(node, threads);
     return false;
   }
 
@@ -44,6 +44,14 @@ class Hook final : public ggml::cpu::extra_buffer_type {
 #ifdef KVCHAT_HAS_LANES
       case GGML_OP_FLASH_ATTN_EXT:
         return attention_.ifTaken(node);
+      case GGML_OP_GATED_DELTA_NET:
+        return deltaNet_.ifTaken(node);
+      case GGML_OP_SSM_CONV:
+        return convolution_.ifTaken(node);
+      case GGML_OP_MUL:
+        return rowScaling_.ifTaken(node);
+      case GGML_OP_GLU:
+        return gatedGelu_.ifTaken(node);
 #endif
 #ifdef KVCHAT_HAS_PRODUCTS
       case GGML_OP_MUL_MAT:
@@ -59,7 +67,8 @@ class Hook final : public ggml::cpu::extra_buffer_type {
 
  private:
 #ifdef KVCHAT_HAS_LANES
-  Traits attention_{kAttention};
+  Traits attention_{kAttention}, deltaNet_{kDeltaNet}, convolution_{kConvolution}, rowScaling_{kRowScaling},
+      gatedGelu_{kGatedGelu};
 #endif
 #ifdef KVCHAT_HAS_PRODUCTS
   Traits product_{kProduct}, packedRows_{kPackedRows};

@@ -11,12 +11,12 @@ namespace kvchat {
 struct Kernel {
   // False leaves the node to ggml's own kernel.
   bool (*takes)(const ggml_tensor* node);
-  // The part of ggml's work buffer that `compute` needs.
+  // The part of ggml's work buffer that `compute` needs; null for none.
   size_t (*workBytes)(const ggml_tensor* node, int threads);
   // Every thread calls it.
   void (*compute)(const ggml_compute_params* params, ggml_tensor* node);
 };
 
-extern const Kernel kAttention, kProduct, kPackedRows, kDeltaNet, kConvolution;
+extern const Kernel kAttention, kProduct, kPackedRows, kDeltaNet, kConvolution, kRowScaling, kGatedGelu;
 
 }  // namespace kvchat

@@ -2,6 +2,7 @@
 
 // What the threads of one node share: pieces of ggml's work buffer, and a queue of units of work.
 
+#include <algorithm>
 #include <atomic>
 #include <new>
 
@@ -30,13 +31,20 @@ class WorkBuffer {
   size_t used_ = 0;
 };
 
+constexpr int64_t firstUnit(int64_t units, int thread, int threads) { return units * thread / threads; }
+
+// For work so short that a queue would cost more than it saves: an equal share for each thread.
+template <typename Visit>
+KVCHAT_INLINE void forOwnShare(const ggml_compute_params* params, int64_t units, Visit visit) {
+  const int64_t end = firstUnit(units, params->ith + 1, params->nth);
+  for (int64_t unit = firstUnit(units, params->ith, params->nth); unit < end; ++unit) visit(unit);
+}
+
 // Each thread owns a run of consecutive units, so that it reads memory in order. When it is through them it
-// takes from the others' runs, so slow cores and uneven units delay nobody by more than one unit.
+// takes from the others' runs, so slow cores and uneven units keep nobody waiting.
 class WorkQueue {
  public:
   WorkQueue(WorkBuffer& buffer, int threads) : runs_(buffer.take<Run>(threads)), threads_(threads) {}
-
-  static int64_t firstUnit(int64_t units, int thread, int threads) { return units * thread / threads; }
 
   // One thread calls this, and a barrier must follow it.
   void fill(int64_t units) const {
@@ -49,9 +57,10 @@ class WorkQueue {
   void drain(int thread, Visit visit) const {
     for (int turn = 0; turn < threads_; ++turn) {
       Run& run = runs_[(thread + turn) % threads_];
-      while (run.next.load(std::memory_order_relaxed) < run.end) {
-        const int64_t unit = run.next.fetch_add(1, std::memory_order_relaxed);
-        if (unit < run.end) visit(unit);
+      for (int64_t left; (left = run.end - run.next.load(std::memory_order_relaxed)) > 0;) {
+        // Claiming stalls the core, so it claims several units, but fewer as the end comes near.
+        const int64_t count = divideUp(left, 4), first = run.next.fetch_add(count, std::memory_order_relaxed);
+        for (int64_t unit = first; unit < std::min(first + count, run.end); ++unit) visit(unit);
       }
     }
   }

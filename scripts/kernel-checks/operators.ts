@@ -18,7 +18,7 @@ export interface Variant {
 }
 
 const PRODUCTS = "MUL_MAT,MUL_MAT_ID,GET_ROWS";
-const OPERATORS = `${PRODUCTS},FLASH_ATTN_EXT.*,GATED_DELTA_NET,SSM_CONV`;
+const OPERATORS = `${PRODUCTS},FLASH_ATTN_EXT.*,GATED_DELTA_NET,SSM_CONV,MUL,GEGLU`;
 const OUR_CASES = join(root, "test/kernels/cases.h");
 
 const OURS = "^kvchat";

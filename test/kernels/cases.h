@@ -108,6 +108,28 @@ struct trained_attention : ours<test_flash_attn_ext_kv_rows> {
   }
 };
 
+// llama.cpp's gates forget the state at once, which would hide a wrong one.
+struct slow_decay : ours<test_gated_delta_net> {
+  using ours::ours;
+
+  void initialize_tensors(ggml_context* ctx) override {
+    test_gated_delta_net::initialize_tensors(ctx);
+    init_tensor_uniform(ggml_get_tensor(ctx, "g"), -0.3f, 0);
+  }
+};
+
+// llama.cpp's inputs lie mostly where GELU is a straight line.
+struct gentle_gelu : ours<test_glu_split> {
+  using ours::ours;
+
+  // The reference looks GELU up in a table of halves.
+  double max_nmse_err(ggml_backend_t) override { return 1e-6; }
+
+  void initialize_tensors(ggml_context* ctx) override {
+    for (int source : {0, 1}) init_tensor_uniform(last_node(ctx, {GGML_OP_GLU})->src[source], -4, 4);
+  }
+};
+
 static void add_our_cases(std::vector<std::unique_ptr<test_case>>& cases) {
   const ggml_type f32 = GGML_TYPE_F32;
   for (ggml_type type : {GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_IQ4_NL, GGML_TYPE_MXFP4,
@@ -143,10 +165,12 @@ static void add_our_cases(std::vector<std::unique_ptr<test_case>>& cases) {
     }
   }
   for (int64_t tokens : {1, 7}) {
-    for (int64_t size : {16, 128})
-      cases.emplace_back(new ours<test_gated_delta_net>(f32, 3, size, tokens, 2, 2));
-    for (int64_t channels : {16, 300}) {
-      cases.emplace_back(new ours<test_ssm_conv>(f32, {3 + tokens, channels, 2, 1}, {4, channels, 1, 1}));
+    for (int64_t size : {32, 128}) {
+      for (bool permuted : {false, true})
+        cases.emplace_back(new slow_decay(f32, 3, size, tokens, 2, 2, permuted));
     }
+    cases.emplace_back(new ours<test_ssm_conv>(f32, {3 + tokens, 304, 2, 1}, {4, 304, 1, 1}));
+    cases.emplace_back(new ours<test_bin_bcast>(ggml_mul, f32, {1, 8, tokens, 1}, {96, 1, 1, 1}));
+    cases.emplace_back(new gentle_gelu(GGML_GLU_OP_GEGLU, f32, {96, tokens, 1, 1}));
   }
 }

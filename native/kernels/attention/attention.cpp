@@ -50,11 +50,9 @@ class Attention {
     if (parts() == 1) return;
 
     ggml_barrier(params->threadpool);
-    const int64_t end = WorkQueue::firstUnit(heads_ * rows_, params->ith + 1, params->nth);
-    for (int64_t index = WorkQueue::firstUnit(heads_ * rows_, params->ith, params->nth); index < end;
-         ++index) {
+    forOwnShare(params, heads_ * rows_, [&](int64_t index) {
       writeRow(index / rows_, index % rows_, partialsOf(index / rows_, index % rows_));
-    }
+    });
   }
 
  private:

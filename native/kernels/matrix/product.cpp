@@ -46,8 +46,8 @@ class Product {
   }
 
   void roundInputs(int thread, int threads) const {
-    const int64_t all = tokenCount_ * slabs_, end = WorkQueue::firstUnit(all, thread + 1, threads);
-    for (int64_t next = WorkQueue::firstUnit(all, thread, threads); next < end;) {
+    const int64_t all = tokenCount_ * slabs_, end = firstUnit(all, thread + 1, threads);
+    for (int64_t next = firstUnit(all, thread, threads); next < end;) {
       const int64_t token = next / slabs_, matrix = token / tokens_->ne[1];
       const float* values =
           (const float*)((const char*)tokens_->data + token % tokens_->ne[1] * tokens_->nb[1] +

@@ -11,10 +11,16 @@ static void addPacking(ggml_backend_buffer_i&) {}
 
 #else
 
+#include <future>
+#include <vector>
+
 #include "../work.h"
 #include "formats.h"
 
 namespace {
+
+constexpr size_t kBytesWorthAThread = 1 << 20;
+const size_t kPackingThreads = std::clamp(std::thread::hardware_concurrency(), 1u, 8u);
 
 int blocksPerRow(const ggml_tensor* matrix) { return matrix->ne[0] / ggml_blck_size(matrix->type); }
 
@@ -30,10 +36,21 @@ void setTensor(ggml_backend_buffer_t, ggml_tensor* tensor, const void* data, siz
   if (!kvchat::isPacked(tensor)) return void(memcpy(target, data, size));
   const size_t stride = tensor->nb[1], panelBytes = kPanelRows * stride;
   GGML_ASSERT(offset % panelBytes == 0 && size % panelBytes == 0);
-  withFormat(tensor->type, [&](auto format) {
-    for (size_t done = 0; done < size; done += panelBytes)
-      format.pack((const char*)data + done, stride, kPanelRows, blocksPerRow(tensor), target + done);
-  });
+  // Threads share the packing and, which takes longer, the first touch of each new page.
+  const int threads = std::clamp<size_t>(size / kBytesWorthAThread, 1, kPackingThreads);
+  const auto packShare = [&](int thread) {
+    const int64_t panels = size / panelBytes, end = firstUnit(panels, thread + 1, threads);
+    withFormat(tensor->type, [&](auto format) {
+      for (int64_t panel = firstUnit(panels, thread, threads); panel < end; ++panel) {
+        format.pack((const char*)data + panel * panelBytes, stride, kPanelRows, blocksPerRow(tensor),
+                    target + panel * panelBytes);
+      }
+    });
+  };
+  std::vector<std::future<void> > helpers;
+  for (int thread = 1; thread < threads; ++thread) helpers.push_back(std::async(packShare, thread));
+  packShare(0);
+  for (auto& helper : helpers) helper.get();
 }
 
 void getTensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* data, size_t offset, size_t size) {
