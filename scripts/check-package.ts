@@ -55,6 +55,8 @@ const steps: Record<string, (tarball: string) => void> = {
     installInto(withScripts, tarball, [], { PATH: barePath() });
     for (const folder of [app, withScripts])
       for (const file of ["chat.mjs", "chat.cjs"]) expectChat(folder, ["node", file], { PATH: barePath() });
+    const logging = 'require("kvchat").loadEngine(process.env.MODEL, { logger: console.log })';
+    assert.match(runIn(app, ["node", "-e", logging]), /CPU_KVCHAT model buffer/);
     const bytes = Number.parseInt(capture("du", ["-sb", join(app, "node_modules")]), 10);
     const { dependencies } = JSON.parse(readFileSync(join(root, "package.json"), "utf8"));
     console.log(`${(bytes / 1e6).toFixed(1)} MB installed; ${Object.keys(dependencies).length} direct dependencies`);
@@ -115,7 +117,7 @@ const steps: Record<string, (tarball: string) => void> = {
 };
 
 async function main(names: string[]): Promise<void> {
-  process.env.MODEL = await randomModel({ wholeWords: true });
+  process.env.MODEL = await randomModel({ wholeWords: true, quantization: "Q4_K_M", shape: { width: 256 } });
   const tarball = join(
     scratch,
     capture("npm", ["pack", "--silent", "--pack-destination", scratch]).split("\n").at(-1)!,

@@ -8,6 +8,7 @@ const TESTS = [
   "test/native/context",
   "test/native/sampler",
   "test/native/abuse",
+  "test/native/weights",
   "test/cache/random-walk",
   "test/engine/speculation",
 ];

@@ -4,9 +4,10 @@ import { compare, type Plan } from "./compare";
 import { models } from "./models";
 import { abort, footprint, idle, parsing, snapshot } from "./own/engine";
 import { inputs } from "./own/inputs";
-import { kernel } from "./own/kernel";
+import { formats, kernel } from "./own/kernel";
 import { load, soak } from "./own/soak";
 import { stores } from "./own/stores";
+import { bandwidth, loading } from "./own/weights";
 import { facts, growth, shift } from "./own/windows";
 import { publish, record } from "./publish";
 import { scenarios } from "./scenarios";
@@ -14,6 +15,9 @@ import { scenarios } from "./scenarios";
 /** Measurements of kvchat alone. */
 const own: Record<string, (plan: Plan) => Promise<string>> = {
   kernel,
+  formats,
+  bandwidth,
+  loading,
   footprint,
   abort,
   idle,
@@ -28,17 +32,17 @@ const own: Record<string, (plan: Plan) => Promise<string>> = {
   load,
 };
 
-const usage = `Usage: npm run bench -- [NAME…] [--model NAME] [--runs 5] [--threads N] [--only PATTERN]
+const usage = `Usage: npm run bench -- [NAME…] [--model NAME] [--runs 5] [--threads N] [--only PATTERN] [--label TEXT]
 
 Beside the peers: ${Object.keys(scenarios).join(", ")} (default: warm, decode, footprint)
 kvchat alone: ${Object.keys(own).join(", ")}
-publish: writes the latest results into docs/benchmarks.md
+publish: writes the latest results into docs/benchmarks.md; --label keeps apart those of another build
 Models: ${Object.keys(models).join(", ")}, or a GGUF's path`;
 
 async function main(): Promise<void> {
   const text = { type: "string" } as const;
   const { values, positionals } = parseArgs({
-    options: { model: text, runs: text, threads: text, only: text },
+    options: { model: text, runs: text, threads: text, only: text, label: text },
     allowPositionals: true,
   });
   const names = positionals.length > 0 ? positionals : ["warm", "decode", "footprint"];
@@ -52,10 +56,10 @@ async function main(): Promise<void> {
   };
   for (const name of names.filter((each) => each !== "publish")) {
     const result = name in own ? { text: await own[name]!(plan) } : compare(name, plan);
-    if (modelName in models) record(`${name} ${modelName}`, result);
+    if (modelName in models) record([name, modelName, ...(values.label ? [values.label] : [])].join(" "), result);
     console.log(`\n${name}, ${modelName}, ${plan.threads} threads\n\n${result.text}`);
   }
-  if (names.includes("publish")) publish(modelName);
+  if (names.includes("publish")) publish();
 }
 
 void main();

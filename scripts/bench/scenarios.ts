@@ -15,6 +15,7 @@ export interface Scenario {
 }
 
 const PEERS = ["node-llama-cpp", "llama-server"];
+const TUNED = ["llama-server -fa off", "llama-server --no-repack"];
 const INTERFACES = ["kvchat/ai-sdk", "kvchat/langchain", "kvchat serve"];
 const SHORT = { maxTokens: 32, temperature: 0 };
 const LONG_SYSTEM = words(1980, 0);
@@ -62,11 +63,17 @@ async function warmChat(contender: Contender, tools = false): Promise<Chat> {
 }
 
 async function warm(contender: Contender, name: string): Promise<Figures> {
-  const chat = await warmChat(contender);
+  const chat = await contender.open(LONG_SYSTEM);
+  const cold = await chat.send(message(20, 0), SHORT);
   const [turns, cpu] = await withCpu(contender, name === "no reuse" ? 1 : 7, (index) =>
     chat.send(message(20, index + 1), SHORT),
   );
-  return { "TTFT, ms": median(firstMs(turns)), "decode, tokens/s": speed(turns), "CPU ms a turn": cpu };
+  return {
+    "TTFT, ms": median(firstMs(turns)),
+    "decode, tokens/s": speed(turns),
+    "CPU ms a turn": cpu,
+    "cold, s": cold.firstMs / 1000,
+  };
 }
 
 async function crowd(contender: Contender): Promise<Figures> {
@@ -83,20 +90,12 @@ async function shared(contender: Contender): Promise<Figures> {
   const [first, ...others] = await repeated(5, () => contender.open(words(900, 1)));
   await first!.send(message(20, 0), SHORT);
   const turns = await Promise.all(others.map((chat, index) => chat.send(message(20, index + 1), SHORT)));
-  return { "median TTFT, ms": median(firstMs(turns)) };
+  return { "median TTFT, ms": median(firstMs(turns)), "decode, tokens/s each": speed(turns) };
 }
 
 export const scenarios: Record<string, Scenario> = {
   warm: {
-    contenders: [
-      "kvchat",
-      "kvchat, pauses",
-      "kvchat, no speculation",
-      ...INTERFACES,
-      ...PEERS,
-      "llama-server -fa off",
-      "no reuse",
-    ],
+    contenders: ["kvchat", "kvchat, pauses", "kvchat, no speculation", ...INTERFACES, ...PEERS, ...TUNED, "no reuse"],
     phases: [warm],
   },
   decode: {
@@ -156,7 +155,7 @@ export const scenarios: Record<string, Scenario> = {
     phases: [shared],
   },
   concurrent: {
-    contenders: ["kvchat", "kvchat, no speculation", ...PEERS],
+    contenders: ["kvchat", "kvchat, no speculation", ...PEERS, ...TUNED],
     setup: { parallel: 4, contextSize: 512 },
     phases: [
       async (contender) => {

@@ -8,6 +8,8 @@ import { megabytes, printFields } from "./terminal";
 export const usage: string =
   "Usage: kvchat doctor\n\nShows the binary, CPU variant, devices and threads that kvchat would use.";
 
+const OURS = "kvchat's kernel";
+
 export async function run(args: string[]): Promise<void> {
   parseArgs({ args });
   printFields([
@@ -15,16 +17,16 @@ export async function run(args: string[]): Promise<void> {
     ["Binary", addonPath()],
   ]);
   const features = addon().cpuFeatures();
+  const has = (feature: string): boolean => features.includes(feature);
   const { sharedObjects } = process.report.getReport() as { sharedObjects: string[] };
   const variant = sharedObjects.map((path) => /ggml-cpu-(.+)\.\w+$/.exec(basename(path))?.[1]).find(Boolean);
   printFields([
     ["CPU variant", variant ?? "built for this machine"],
     ["Features", features.join(" ")],
+    ["Attention", has("AVX2") || has("NEON") ? OURS : "llama.cpp's own (the kernel needs AVX2 or NEON)"],
     [
-      "Attention",
-      features.some((name) => /^(AVX2|NEON)$/.test(name))
-        ? "kvchat's kernel"
-        : "llama.cpp's own (the kernel needs AVX2 or NEON)",
+      "Matrices",
+      has("AVX2") && !has("AMX_INT8") ? OURS : "llama.cpp's own (the kernel is for AVX2 or later, without AMX)",
     ],
     ["Threads", String(defaultThreads())],
     ...devices().map(({ backend, description, freeBytes }): [string, string] => [

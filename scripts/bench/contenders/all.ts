@@ -23,6 +23,7 @@ export const contenders: Record<string, (setup: Setup) => Promise<Contender>> = 
   "node-llama-cpp, input lookup": binding({ predicts: true }),
   "llama-server": server([]),
   "llama-server -fa off": server(["-fa", "off"]),
+  "llama-server --no-repack": server(["--no-repack"]),
   "llama-server -np 1 -fa off --cache-reuse 32": server(["-np", "1", "-fa", "off", "--cache-reuse", "32"]),
   "llama-server --spec-type ngram-simple": server(["--spec-type", "ngram-simple"]),
   "no reuse": server([], { cache_prompt: false }),

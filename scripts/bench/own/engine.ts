@@ -1,5 +1,3 @@
-import { spawn } from "node:child_process";
-import { once } from "node:events";
 import { readFileSync, statSync } from "node:fs";
 import { readFile, writeFile } from "node:fs/promises";
 import { join } from "node:path";
@@ -12,24 +10,12 @@ import { ReplyParser } from "../../../src/output/reply-parser";
 import { words } from "../../../test/support/random";
 import { llamaCppModels } from "../../../test/support/vocabularies";
 import { stockTool } from "../../llama-tools";
-import { capture, root } from "../../shell";
+import { capture } from "../../shell";
 import type { Plan } from "../compare";
 import { median, repeated, rounded, table, timed, withSpread } from "../statistics";
-import { observe, scratchFolder, settledMemory, tinyEngine } from "./probes";
+import { observe, observeProcess, scratchFolder, settledMemory, tinyEngine } from "./probes";
 
 const figures = (rows: [string, string][]): string => table(["Figure", "Value"], rows);
-
-/** Linux only. */
-async function peakMegabytes(program: string, args: string[]): Promise<number> {
-  const child = spawn(program, args, { cwd: root, stdio: "ignore" });
-  let peak = 0;
-  const timer = setInterval(() => {
-    peak = Number(/VmHWM:\s+(\d+)/.exec(readFileSync(`/proc/${child.pid}/status`, "utf8"))?.[1] ?? peak);
-  }, 20);
-  await once(child, "exit");
-  clearInterval(timer);
-  return (peak * 1024) / 1e6;
-}
 
 export async function footprint({ model, threads, runs }: Plan): Promise<string> {
   const importing = 'const t = performance.now(); await import("kvchat"); console.log(performance.now() - t)';
@@ -39,8 +25,8 @@ export async function footprint({ model, threads, runs }: Plan): Promise<string>
   const chatting = `const k = require("kvchat"); k.loadEngine(${JSON.stringify(model)}, { threads: ${threads} }).then(async (engine) => {
     const chat = new k.Conversation(engine, { system: ${JSON.stringify(words(3500, 0))} });
     for (let turn = 0; turn < 7; turn++) await chat.send("Tell me more.", { maxTokens: 32 }); })`;
-  const ours = await peakMegabytes(process.execPath, ["-e", chatting]);
-  const theirs = await peakMegabytes(stockTool("llama-bench"), [
+  const ours = await observeProcess(process.execPath, ["-e", chatting]);
+  const theirs = await observeProcess(stockTool("llama-bench"), [
     "-m",
     model,
     "-t",
@@ -55,8 +41,8 @@ export async function footprint({ model, threads, runs }: Plan): Promise<string>
   ]);
   return figures([
     ["Importing kvchat, ms", withSpread(imports)],
-    ["Peak memory of a chat that nearly fills 4,096 tokens, MB", rounded(ours)],
-    ["Peak memory of llama-bench on 4,096 tokens, MB", rounded(theirs)],
+    ["Peak memory of a chat that nearly fills 4,096 tokens, MB", rounded(ours.peakMb)],
+    ["Peak memory of llama-bench on 4,096 tokens, MB", rounded(theirs.peakMb)],
   ]);
 }
 

@@ -1,4 +1,6 @@
-import { mkdtempSync, rmSync } from "node:fs";
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
@@ -7,6 +9,7 @@ import { runInNewContext } from "node:vm";
 import { type EngineOptions, type LocalEngine, loadEngine, type MessageInput } from "kvchat";
 import { words } from "../../../test/support/random";
 import { randomModel } from "../../../test/support/random-model";
+import { root } from "../../shell";
 
 setFlagsFromString("--expose-gc");
 const collectGarbage: () => void = runInNewContext("gc");
@@ -38,6 +41,20 @@ export async function observe(work: () => unknown): Promise<{ ms: number; stallM
   }
   sample();
   return { ms: performance.now() - startedAt, stallMs, extraMb: Math.max(0, peak / 1e6 - rssMb) };
+}
+
+/** How long a program runs, and its peak resident memory (Linux only). */
+export async function observeProcess(program: string, args: string[]): Promise<{ ms: number; peakMb: number }> {
+  const startedAt = performance.now();
+  const child = spawn(program, args, { cwd: root, stdio: "ignore" });
+  let peak = 0;
+  const timer = setInterval(() => {
+    peak = Number(/VmHWM:\s+(\d+)/.exec(readFileSync(`/proc/${child.pid}/status`, "utf8"))?.[1] ?? peak);
+  }, 20);
+  const [status] = await once(child, "exit");
+  clearInterval(timer);
+  if (status !== 0) throw new Error(`${program} ended with ${status}`);
+  return { ms: performance.now() - startedAt, peakMb: (peak * 1024) / 1e6 };
 }
 
 /** A model so small that what is measured is kvchat's own work. */
