@@ -136,8 +136,16 @@ struct ByteDot {
 
 #else
 
+// GCC would otherwise put off a loop's additions, and run out of registers for the products.
+KVCHAT_INLINE Words settled(Words sum) {
+#ifdef __GNUC__
+  asm("" : "+v"(sum));
+#endif
+  return sum;
+}
+
 KVCHAT_INLINE Words mulAdd(Words sum, Words a, Words b) {
-  return addWords(sum, KVCHAT_X86(madd_epi16)(a, b));
+  return settled(addWords(sum, KVCHAT_X86(madd_epi16)(a, b)));
 }
 
 // Without VNNI, products are summed in 16 bits for as long as they cannot overflow. Weights that fill a
@@ -152,7 +160,7 @@ struct ByteDot {
     if constexpr (kSignedWeights) {
       return KVCHAT_X86(maddubs_epi16)(KVCHAT_X86(abs_epi8)(weights), withSignsOf(x, weights));
     } else {
-      return KVCHAT_X86(add_epi16)(run, KVCHAT_X86(maddubs_epi16)(weights, x));
+      return settled(KVCHAT_X86(add_epi16)(run, KVCHAT_X86(maddubs_epi16)(weights, x)));
     }
   }
   static KVCHAT_INLINE Words finish(Words sum, Words run) { return mulAdd(sum, run, splatWord(0x10001)); }

@@ -8,8 +8,8 @@
 namespace {
 
 class NarrowLayout {
-  static constexpr int kGroupRows = kRegisters == 32 ? 4 : 3;  // Rows held in registers at once.
-  static constexpr int kValueVectors = kRegisters == 32 ? 4 : 3;
+  static constexpr int kGroupRows = 4;  // Rows held in registers at once.
+  static constexpr int kValueVectors = kRegisters == 32 ? 4 : 2;
 
  public:
   NarrowLayout(WorkBuffer& scratch, int keySize, int valueSize)
