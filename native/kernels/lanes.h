@@ -154,6 +154,8 @@ KVCHAT_INLINE Vec pairSums(Vec a, Vec b) { return vpaddq_f32(a, b); }
 
 #endif
 
+constexpr size_t kCacheLine = 64;
+
 KVCHAT_INLINE void prefetch(const void* address) {
 #ifdef KVCHAT_NEON
   __builtin_prefetch(address);

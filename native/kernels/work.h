@@ -10,8 +10,6 @@
 
 namespace {
 
-constexpr size_t kCacheLine = 64;
-
 // Hands out aligned pieces of the work buffer. Made without one, it only adds up their sizes.
 class WorkBuffer {
  public:

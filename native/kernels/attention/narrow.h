@@ -59,6 +59,14 @@ class NarrowLayout {
   }
 
  private:
+  // A head's cells lie far apart, so the hardware cannot foresee which to move up into the nearest cache.
+  static KVCHAT_INLINE void warm(const Cells& cells, const Tile& tile, int current, int d, int dimensions) {
+    const char* const cell = cells[tile.cells[unsigned(current + 6) % kTileCells]];
+    const int bytes = cells.quantized ? 1 : 2;
+    for (int offset = d * bytes; offset < (d + dimensions) * bytes; offset += kCacheLine)
+      prefetchNear(cell + offset);
+  }
+
   template <int Rows, typename Format>
   KVCHAT_NOINLINE void score(Format, const Cells keys, const Tile& tile, int first, Lookahead& next) {
     Lookahead ahead = next;  // A copy can live in registers.
@@ -68,6 +76,7 @@ class NarrowLayout {
       for (int c = 0; c < kLanes; c += 2) {
         const char* cells[2] = {keys[tile.cells[start + c]], keys[tile.cells[start + c + 1]]};
         ahead.request(2);
+        for (int n = 0; n < 2; ++n) warm(keys, tile, start + c + n, 0, keys.size);
         Vec sums[Rows][2];
         forEachSum(sums, [](Vec& sum, int, int) { sum = splat(0); });
         for (int d = 0; d < keys.size; d += kLanes) {
@@ -123,6 +132,7 @@ class NarrowLayout {
         });
         const auto value = [&](int c, int v) {
           if (v == 0 && (c & everyFew) == 0) ahead.request(1);
+          if (v == 0) warm(values, tile, c, d, vectors() * kLanes);
           return Format::at(values[tile.cells[c]], d + v * kLanes);
         };
         accumulate(sums, tile.count, value, [&](int r, int c) { return splat(scores_[r][c]); });

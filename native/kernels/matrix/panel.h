@@ -35,7 +35,9 @@ struct BlockLayout {
   static constexpr int kBlockBytes = Before + WordBytes + After;
 
   // Packs `blocks` blocks of `count` rows. A ragged panel is filled up with its last row.
-  static void pack(const char* rows, size_t stride, int count, int blocks, char* packed) {
+  // Meanwhile it can fetch as many bytes from `upcoming`.
+  static void pack(const char* rows, size_t stride, int count, int blocks, char* packed,
+                   const char* upcoming = nullptr) {
     for (int vector = 0; vector < kPanelVectors; ++vector) {
       const char* starts[kLanes];
       for (int lane = 0; lane < kLanes; ++lane)
@@ -43,6 +45,8 @@ struct BlockLayout {
       const PackedRows target{packed, vector};
       for (int block = 0; block < blocks * kBlockBytes; block += kBlockBytes) {
         for (int done = 0; done < WordBytes; done += 16) {
+          for (int line = 0; upcoming && line < kLinesPerStep; ++line, upcoming += kStride)
+            prefetch(upcoming);
           // The last four words may overlap the ones before, which keeps the read inside the block.
           const int offset = block + Before + std::min(done, WordBytes - 16);
           Vec words[4];
@@ -70,6 +74,8 @@ struct BlockLayout {
   }
 
  private:
+  static constexpr int kLinesPerStep = divideUp(kBlockBytes * kLanes, divideUp(WordBytes, 16) * kCacheLine);
+  static constexpr int kStride = divideUp(kBlockBytes * kLanes, divideUp(WordBytes, 16) * kLinesPerStep);
   static constexpr int kShortBytes = Before + After, kShortOffset = After > 0 ? WordBytes : 0;
 };
 

@@ -66,16 +66,20 @@ class Product {
     // Rows as the file has them are all read at once, so the whole next panel must be on its way.
     const char* const upcoming = start + (isPacked_ ? kSlabBytes + kLookaheadBytes : kPanelRows * stride);
     const int passes = divideUp(batch.tokens, kRegisterTokens);
-    const int bytesPerGroup = roundUp(divideUp(kSlabBytes / Math::kGroups, passes), kCacheLine);
+    // For few tokens, packing takes longer than multiplying, so that is when memory should be busy.
+    const bool packingFetches = !isPacked_ && passes == 1;
+    const int bytesPerGroup =
+        packingFetches ? 0 : roundUp(divideUp(kSlabBytes / Math::kGroups, passes), kCacheLine);
     PanelSums sums[kMaxBatchTokens];
     memset(sums, 0, batch.tokens * sizeof(PanelSums));
     for (int slab = 0; slab < slabs_; ++slab) {
+      const Lookahead ahead{upcoming + slab * kSlabBytes, bytesPerGroup};
       alignas(kCacheLine) char packedNow[kSlabBytes];
-      if (!isPacked_)
+      if (!isPacked_) {
         Format::pack(start + slab * kSlabRowBytes, stride, rows, columnsOf(slab) / Format::kBlockColumns,
-                     packedNow);
-      multiplySlab({isPacked_ ? start + slab * kSlabBytes : packedNow}, slab, batch, sums,
-                   {upcoming + slab * kSlabBytes, bytesPerGroup});
+                     packedNow, packingFetches ? ahead.start : nullptr);
+      }
+      multiplySlab({isPacked_ ? start + slab * kSlabBytes : packedNow}, slab, batch, sums, ahead);
     }
     float* const* outputs = batches_.outputsOf(batch);
     for (int token = 0; token < batch.tokens; ++token) {
