@@ -22,7 +22,7 @@ const OPERATORS = `${PRODUCTS},FLASH_ATTN_EXT.*,GATED_DELTA_NET,SSM_CONV,MUL,GEG
 const OUR_CASES = join(root, "test/kernels/cases.h");
 
 const OURS = "^kvchat";
-const QUANTIZED = "type_a=(q[458]_0|q[456]_K|iq4_xs|iq4_nl|mxfp4),type_b=f32";
+const QUANTIZED = "type_a=(q[458]_0|q[3-6]_K|iq4_xs|iq4_nl|mxfp4),type_b=f32";
 const ATTENTION = "max_bias=0.0.*type_K=(f16|q8_0),type_V=(f16|q8_0)";
 const RECURRENT = "head_count=|ne_b=";
 /** Ours, and every case of llama.cpp's that a kernel takes. */

@@ -133,7 +133,7 @@ struct gentle_gelu : ours<test_glu_split> {
 static void add_our_cases(std::vector<std::unique_ptr<test_case>>& cases) {
   const ggml_type f32 = GGML_TYPE_F32;
   for (ggml_type type : {GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_IQ4_NL, GGML_TYPE_MXFP4,
-                         GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_IQ4_XS}) {
+                         GGML_TYPE_Q3_K, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_IQ4_XS}) {
     // Small blocks can end in a ragged slab.
     const int64_t width = ggml_blck_size(type) == 32 ? 608 : 768;
     const std::array<int64_t, 2> one = {1, 1};

@@ -28,7 +28,7 @@ const withMinimum =
 const exponent: Layout["setScale"] = (blocks, start, scale) =>
   blocks.writeUInt8(128 + Math.round(Math.log2(scale)), start);
 
-export type Format = "Q4_0" | "Q5_0" | "Q8_0" | "IQ4_NL" | "MXFP4" | "Q4_K" | "Q5_K" | "Q6_K" | "IQ4_XS";
+export type Format = "Q4_0" | "Q5_0" | "Q8_0" | "IQ4_NL" | "MXFP4" | "Q3_K" | "Q4_K" | "Q5_K" | "Q6_K" | "IQ4_XS";
 export type Quantization = Format | "Q4_K_M";
 
 export const LAYOUTS: Record<Format, Layout> = {
@@ -37,6 +37,7 @@ export const LAYOUTS: Record<Format, Layout> = {
   Q8_0: { columns: 32, bytes: 34, deviation: 74, setScale: halfAt(0) },
   IQ4_NL: { columns: 32, bytes: 18, deviation: 67, setScale: halfAt(0) },
   MXFP4: { columns: 32, bytes: 17, deviation: 5.9, setScale: exponent },
+  Q3_K: { columns: 256, bytes: 110, deviation: 43, setScale: halfAt(108) },
   Q4_K: { columns: 256, bytes: 144, deviation: 260, setScale: withMinimum(7.5) },
   Q5_K: { columns: 256, bytes: 176, deviation: 530, setScale: withMinimum(15.5) },
   Q6_K: { columns: 256, bytes: 210, deviation: 1370, setScale: halfAt(208) },

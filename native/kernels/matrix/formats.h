@@ -48,6 +48,11 @@ KVCHAT_INLINE Words decode(const int8_t* table, int bias, Words indices) {
   return lookUp(addBytes(splatTable(table), splatByte(bias)), indices);
 }
 
+// A scale from -32 to 31, from bits 0 to 3 of `low` and bits 4 and 5 of `high`.
+KVCHAT_INLINE Vec centredSixBits(Words low, Words high) {
+  return sub(toFloats(bitOr(bitAnd(low, splatWord(15)), bitAnd(high, splatWord(48)))), splat(32));
+}
+
 // Formats with a block, and so a scale of its own, for every 32 columns.
 template <int ScaleBytes, int QuantBytes, int Bias, int LargestQuant>
 struct SmallBlocks : BlockLayout<ScaleBytes, QuantBytes, 0> {
@@ -163,6 +168,27 @@ struct Q6_K : BlockLayout<0, offsetof(block_q6_K, d), 2> {
   }
 };
 
+struct Q3_K : BlockLayout<0, offsetof(block_q3_K, d), 2> {
+  using Math = Arithmetic<16, 256, quantsUpTo(7)>;
+  static constexpr int kBlockColumns = 256, kBias = 4;
+
+  static KVCHAT_INLINE Words quants(PackedRows slab, int group, int step) {
+    const int column = group % 2 * 16 + 4 * step;
+    const Words low =
+        shiftRight(slab.word(offsetof(block_q3_K, qs) + group / 8 * 32 + column), group % 8 / 2 * 2);
+    const Words high = moveBits(slab.word(offsetof(block_q3_K, hmask) + column), group / 2, 2);
+    return bitOr(bitAnd(low, splatByte(3)), bitAnd(high, splatByte(4)));
+  }
+  // Two words hold the low nibbles of the groups' scales, and a third their two high bits.
+  static KVCHAT_INLINE Vec scale(PackedRows slab, int group) {
+    const int byte = group % 4 * 8;
+    const Words low =
+        shiftRight(slab.word(offsetof(block_q3_K, scales) + group % 8 / 4 * 4), byte + group / 8 * 4);
+    const Words high = moveBits(slab.word(offsetof(block_q3_K, scales) + 8), byte + group / 4 * 2, 4);
+    return mul(centredSixBits(low, high), slab.half(offsetof(block_q3_K, d)));
+  }
+};
+
 struct IQ4_XS : BlockLayout<0, sizeof(block_iq4_xs), 0> {
   using Math = Arithmetic<32, 256, 255>;
   static constexpr int kBlockColumns = 256, kBias = kByteBias;
@@ -172,10 +198,8 @@ struct IQ4_XS : BlockLayout<0, sizeof(block_iq4_xs), 0> {
   }
   // The first word holds the block's scale, and then the two high bits of each group's.
   static KVCHAT_INLINE Vec scale(PackedRows slab, int group) {
-    const Words low =
-        bitAnd(shiftRight(slab.word(offsetof(block_iq4_xs, scales_l)), 4 * group), splatWord(15));
-    const Words high = bitAnd(moveBits(slab.word(0), 16 + 2 * group, 4), splatWord(48));
-    return mul(sub(toFloats(bitOr(low, high)), splat(32)), lowHalves(slab.word(0)));
+    const Words low = shiftRight(slab.word(offsetof(block_iq4_xs, scales_l)), 4 * group);
+    return mul(centredSixBits(low, moveBits(slab.word(0), 16 + 2 * group, 4)), lowHalves(slab.word(0)));
   }
 };
 
@@ -193,6 +217,8 @@ bool withFormat(ggml_type type, Visit visit) {
       return visit(IQ4_NL()), true;
     case GGML_TYPE_MXFP4:
       return visit(MXFP4()), true;
+    case GGML_TYPE_Q3_K:
+      return visit(Q3_K()), true;
     case GGML_TYPE_Q4_K:
       return visit(Q4_K()), true;
     case GGML_TYPE_Q5_K:
