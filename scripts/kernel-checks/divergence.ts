@@ -20,17 +20,18 @@ export async function checkDivergence(): Promise<boolean> {
     if (status !== 0) throw new Error(stderr);
     return stdout + stderr;
   };
-  const divergence = (name: string, flags: string[], env?: NodeJS.ProcessEnv): number => {
+  const divergence = (name: string, flags: string[], env?: NodeJS.ProcessEnv): { mean: number; error: number } => {
     const output = perplexity(["--kl-divergence", ...flags], env);
-    const [kl, ppl] = [/Mean +KLD: +([\d.]+ ± +[\d.]+)/, /Mean PPL\(Q\) +: +([\d.]+)/].map(
-      (line) => line.exec(output)?.[1],
-    );
-    console.log(`${name}: KL divergence ${kl} from llama.cpp's default, perplexity ${ppl}`);
-    return Number.parseFloat(kl!);
+    const [, mean, error] = /Mean +KLD: +([\d.]+) ± +([\d.]+)/.exec(output) ?? [];
+    console.log(`${name}: KL divergence ${mean} ± ${error} from llama.cpp's default`);
+    return { mean: Number(mean), error: Number(error) };
   };
   try {
     perplexity([]);
-    return divergence("kvchat", [], withKernels()) <= divergence("llama.cpp --no-repack", ["--no-repack"]);
+    const ours = divergence("kvchat", [], withKernels());
+    const theirs = divergence("llama.cpp --no-repack", ["--no-repack"]);
+    // Any change in the order of sums redraws the rounding of later layers, so both figures are samples.
+    return ours.mean - theirs.mean <= 2 * Math.hypot(ours.error, theirs.error);
   } finally {
     rmSync(folder, { recursive: true });
   }
