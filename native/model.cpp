@@ -50,7 +50,7 @@ Napi::Value load(const Call& call) {
   if (params.n_gpu_layers == 0) params.devices = noDevices;
   params.vocab_only = flag(options["vocabularyOnly"]);
   const bool mapped = flag(options["mmap"]);
-  params.load_mode = mapped ? LLAMA_LOAD_MODE_AUTO : LLAMA_LOAD_MODE_NONE;
+  params.load_mode = mapped ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
   params.lazy_mode = mapped ? LLAMA_LAZY_MODE_AUTO : LLAMA_LAZY_MODE_OFF;
   params.use_extra_bufts = !mapped;  // They hold rearranged copies.
   params.progress_callback_user_data = model.get();

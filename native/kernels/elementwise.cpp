@@ -1,4 +1,5 @@
-// Two small operations that ggml does a float at a time. Beside fast products, each is a tenth of a turn.
+// Two small operations that ggml does a float at a time. Left to ggml, each takes about a tenth of a turn
+// on the models that use it.
 
 #include "lanes.h"
 

@@ -1,5 +1,6 @@
 #include "hook.h"
 
+#include "ggml-impl.h"
 #include "kernel.h"
 #include "matrix/weights.h"
 #include "traits.h"
@@ -13,7 +14,7 @@ class Traits final : public ggml::cpu::tensor_traits {
 
   Traits* ifTaken(const ggml_tensor* node) { return kernel_.takes(node) ? this : nullptr; }
 
-  // False makes ggml reserve what its own kernel needs as well, for the reference path.
+  // With kernels.patch, false makes ggml reserve what its own kernel needs as well, for the reference path.
   bool work_size(int threads, const ggml_tensor* node, size_t& bytes) override {
     if (kernel_.workBytes) bytes = kernel_.workBytes(node, threads);
     return false;
@@ -35,11 +36,21 @@ class Hook final : public ggml::cpu::extra_buffer_type {
   bool supports_op(ggml_backend_dev_t, const ggml_tensor* node) override {
     if (!suitsWeightBuffer(node)) return false;
     // ggml's own kernels cannot read packed weights.
-    return !isPacked(node->src[0]) || ggml_is_empty(node) || get_tensor_traits(node) != nullptr;
+    return !isPacked(node->src[0]) || ggml_is_empty(node) || kernelFor(node) != nullptr;
   }
 
   ggml::cpu::tensor_traits* get_tensor_traits(const ggml_tensor* node) override {
-    if (ggml_is_empty(node)) return nullptr;
+    if (ggml_is_empty(node) || ggml_op_is_empty(node->op)) return nullptr;
+    Traits* const kernel = kernelFor(node);
+    // ggml does not ask supports_op about views. No architecture of the pinned llama.cpp fails this.
+    if (node->src[0] && isPacked(node->src[0]) && !(kernel && suitsWeightBuffer(node))) {
+      GGML_ABORT("%s cannot read the packed weights %s", ggml_op_name(node->op), node->src[0]->name);
+    }
+    return kernel;
+  }
+
+ private:
+  Traits* kernelFor(const ggml_tensor* node) {
     switch (node->op) {
 #ifdef KVCHAT_HAS_LANES
       case GGML_OP_FLASH_ATTN_EXT:
@@ -65,7 +76,6 @@ class Hook final : public ggml::cpu::extra_buffer_type {
     }
   }
 
- private:
 #ifdef KVCHAT_HAS_LANES
   Traits attention_{kAttention}, deltaNet_{kDeltaNet}, convolution_{kConvolution}, rowScaling_{kRowScaling},
       gatedGelu_{kGatedGelu};

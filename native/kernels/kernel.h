@@ -8,6 +8,8 @@ struct ggml_tensor;
 namespace kvchat {
 
 // Our way to compute one of ggml's operations.
+// No kernel may have a global that needs code to initialise it: ggml loads every CPU variant before it asks
+// which ones the processor can run.
 struct Kernel {
   // False leaves the node to ggml's own kernel.
   bool (*takes)(const ggml_tensor* node);

@@ -22,7 +22,7 @@ class Attention {
         rows_(ggml_nrows(node) / heads_),
         own_(node, threads, false),
         common_(node, threads, true),
-        maxParts_(own_.shares() + (CommonCells::mayPay(node) ? common_.shares() : 0)),
+        maxParts_(own_.maxShares() + (CommonCells::mayPay(node) ? common_.maxShares() : 0)),
         scratchBytes_(std::max(scratchBytes<NarrowLayout>(), scratchBytes<WideLayout>())),
         scratch_(buffer.take<char>(threads * scratchBytes_)),
         partials_(
@@ -69,7 +69,7 @@ class Attention {
 
   int64_t commonUnits() const { return commonCells_->count > 0 ? common_.units() : 0; }
   // Each share of each stage gives a row one partial.
-  int parts() const { return commonCells_->count > 0 ? maxParts_ : own_.shares(); }
+  int parts() const { return own_.shares() + (commonCells_->count > 0 ? common_.shares() : 0); }
   char* partialsOf(int64_t head, int64_t row) const {
     return partials_ + (head * rows_ + row) * maxParts_ * Partial::bytes(valueSize_);
   }

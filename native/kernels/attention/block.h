@@ -20,6 +20,11 @@ constexpr ggml_fp16_t kHidden = 0xfc00;  // -infinity
 // A finite start for running maxima, so that a row with nothing visible yields 0 and not NaN.
 constexpr float kLowest = -1e30f;
 
+// A hidden score is replaced, since adding to it would keep a NaN.
+KVCHAT_INLINE float withMask(float score, ggml_fp16_t mask) {
+  return mask == kHidden ? -INFINITY : score + GGML_CPU_FP16_TO_FP32(mask);
+}
+
 struct F16Cell {
   static KVCHAT_INLINE Vec at(const char* cell, int d) { return load((const ggml_fp16_t*)cell + d); }
 };
@@ -157,7 +162,7 @@ struct Partial {
   static constexpr size_t bytes(int valueSize) { return kCacheLine + valueSize * sizeof(float); }
 };
 
-// sums[n][v] += Σ_k vector(k, v) × scalar(n, k), all in registers: the one inner loop of both layouts.
+// sums[n][v] += Σ_k vector(k, v) × scalar(n, k), all in registers.
 template <typename Vector, int N, int Vectors, typename LoadVector, typename SplatScalar>
 KVCHAT_INLINE void accumulate(Vector (&sums)[N][Vectors], int depth, LoadVector vector, SplatScalar scalar) {
   for (int k = 0; k < depth; ++k) {

@@ -10,6 +10,7 @@ namespace {
 class NarrowLayout {
   static constexpr int kGroupRows = 4;  // Rows held in registers at once.
   static constexpr int kValueVectors = kRegisters == 32 ? 4 : 2;
+  static constexpr int kCellsAhead = 6;  // About the latency of the second cache.
 
  public:
   NarrowLayout(WorkBuffer& scratch, int keySize, int valueSize)
@@ -61,7 +62,7 @@ class NarrowLayout {
  private:
   // A head's cells lie far apart, so the hardware cannot foresee which to move up into the nearest cache.
   static KVCHAT_INLINE void warm(const Cells& cells, const Tile& tile, int current, int d, int dimensions) {
-    const char* const cell = cells[tile.cells[unsigned(current + 6) % kTileCells]];
+    const char* const cell = cells[tile.cells[unsigned(current + kCellsAhead) % kTileCells]];
     const int bytes = cells.quantized ? 1 : 2;
     for (int offset = d * bytes; offset < (d + dimensions) * bytes; offset += kCacheLine)
       prefetchNear(cell + offset);
@@ -97,9 +98,8 @@ class NarrowLayout {
 
   // Turns scores into weights, and returns the factor for what the row has summed so far.
   float softmax(const Tile& tile, const ggml_fp16_t* mask, int row, float* scores) {
-    if (tile.masked) {
-      for (int c = 0; c < tile.count; ++c) scores[c] += GGML_CPU_FP16_TO_FP32(mask[tile.columns[c]]);
-    }
+    for (int c = 0; tile.masked && c < tile.count; ++c)
+      scores[c] = withMask(scores[c], mask[tile.columns[c]]);
     std::fill(scores + tile.count, scores + roundUp(tile.count, kLanes), -INFINITY);
     const float previous = maximum_[row];
     Vec largest = splat(previous), total = splat(0);
@@ -121,8 +121,9 @@ class NarrowLayout {
                              Lookahead& next) {
     Lookahead ahead = next;
     // Memory is kept busy through all passes over the tile.
-    const int passes = divideUp(values.size, kValueVectors * kLanes),
-              everyFew = passes >= 4 ? 3 : passes >= 2;
+    const int passes = divideUp(values.size, kValueVectors * kLanes), cellsPerRequest = passes >= 4   ? 4
+                                                                                        : passes >= 2 ? 2
+                                                                                                      : 1;
     for (int d = 0; d < values.size; d += kValueVectors * kLanes) {
       withConstant<kValueVectors>((values.size - d) / kLanes, [&](auto vectors) {
         float* weighted = weighted_ + first * values.size + d;
@@ -131,7 +132,7 @@ class NarrowLayout {
           sum = mul(load(weighted + r * values.size + v * kLanes), splat(decay[r]));
         });
         const auto value = [&](int c, int v) {
-          if (v == 0 && (c & everyFew) == 0) ahead.request(1);
+          if (v == 0 && (c & (cellsPerRequest - 1)) == 0) ahead.request(1);
           if (v == 0) warm(values, tile, c, d, vectors() * kLanes);
           return Format::at(values[tile.cells[c]], d + v * kLanes);
         };

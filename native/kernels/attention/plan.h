@@ -25,7 +25,7 @@ struct CommonCells {
   // With more rows than this in a slice, reading the cells is no longer the cost.
   static bool mayPay(const ggml_tensor* node) {
     const ggml_tensor *q = node->src[0], *k = node->src[1];
-    return node->src[5] && k->ne[3] == 1 && q->ne[3] > 1 && q->ne[3] <= kMaxSlices &&
+    return node->src[5] && q->ne[3] > 1 && q->ne[3] <= kMaxSlices &&
            q->ne[1] * q->ne[2] / k->ne[2] <= 2 * kLanes;
   }
 
@@ -72,13 +72,17 @@ class Stage {
     headRuns_ = divideUp(k->ne[2], std::min(wantedHeads, roomyHeads));
     blocks_ = (isCommon ? 1 : q->ne[3]) * headRuns_ * rowRuns_;
 
+    // Blocks are cut into shares until the units divide evenly among the threads, and further while each
+    // share stays long. They are never cut into more than the threads can use.
     const int64_t tiles = divideUp(columns_, kTileCells),
-                  plenty = divideUp(kUnitsPerThread * threads, blocks_);
-    const int64_t even = threads / std::gcd<int64_t>(blocks_, threads);
-    shares_ = std::min({plenty, tiles, std::max(even, tiles / kTilesWorthAShare / even * even)});
+                  even = threads / std::gcd<int64_t>(blocks_, threads);
+    maxShares_ = std::min(tiles, divideUp(kUnitsPerThread * threads, blocks_));
+    shares_ = std::min<int64_t>(maxShares_, std::max(even, tiles / kTilesWorthAShare / even * even));
   }
 
   int shares() const { return shares_; }
+  // For as many threads or fewer, since ggml may run a node on fewer than it planned for.
+  int maxShares() const { return maxShares_; }
   int64_t units() const { return blocks_ * shares_; }
 
   Block block(int64_t index, const CommonCells& common) const {
@@ -118,7 +122,7 @@ class Stage {
  private:
   const ggml_tensor* node_;
   bool isCommon_;
-  int group_, shares_;
+  int group_, shares_, maxShares_;
   int64_t columns_, spanRows_, blockRows_, rowRuns_, headRuns_, blocks_;
 };
 

@@ -178,8 +178,7 @@ class WideLayout {
       float* column = (float*)scores_ + (row - firstRow);
       for (int c = 0; c < tile.count; ++c) {
         const ggml_fp16_t bias = mask[tile.columns[c]];
-        if (bias == 0) continue;
-        column[c * width] = bias == kHidden ? -INFINITY : column[c * width] + GGML_CPU_FP16_TO_FP32(bias);
+        if (bias != 0) column[c * width] = withMask(column[c * width], bias);
       }
     }
   }

@@ -12,6 +12,7 @@ static void addPacking(ggml_backend_buffer_i&) {}
 #else
 
 #include <future>
+#include <thread>
 #include <vector>
 
 #include "../work.h"
@@ -20,7 +21,7 @@ static void addPacking(ggml_backend_buffer_i&) {}
 namespace {
 
 constexpr size_t kBytesWorthAThread = 1 << 20;
-const size_t kPackingThreads = std::clamp(std::thread::hardware_concurrency(), 1u, 8u);
+constexpr unsigned kMaxPackingThreads = 8;
 
 int blocksPerRow(const ggml_tensor* matrix) { return matrix->ne[0] / ggml_blck_size(matrix->type); }
 
@@ -37,7 +38,8 @@ void setTensor(ggml_backend_buffer_t, ggml_tensor* tensor, const void* data, siz
   const size_t stride = tensor->nb[1], panelBytes = kPanelRows * stride;
   GGML_ASSERT(offset % panelBytes == 0 && size % panelBytes == 0);
   // Threads share the packing and, which takes longer, the first touch of each new page.
-  const int threads = std::clamp<size_t>(size / kBytesWorthAThread, 1, kPackingThreads);
+  const size_t cores = std::clamp(std::thread::hardware_concurrency(), 1u, kMaxPackingThreads);
+  const int threads = std::clamp<size_t>(size / kBytesWorthAThread, 1, cores);
   const auto packShare = [&](int thread) {
     const int64_t panels = size / panelBytes, end = firstUnit(panels, thread + 1, threads);
     withFormat(tensor->type, [&](auto format) {
@@ -107,8 +109,9 @@ bool kvchat::suitsWeightBuffer(const ggml_tensor* node) {
   if (!weights || !other || !hasFormat(weights->type)) return false;
   if (other->buffer && !ggml_backend_buffer_is_host(other->buffer)) return false;
   if (weights->view_src && isPacked(weights) && !keepsWholePanels(weights)) return false;
-  // Other tables may be read in ways that the loader does not announce.
-  if (node->op == GGML_OP_GET_ROWS) return weights->data || strcmp(weights->name, "token_embd.weight") == 0;
+  // Models read their other tables in ways that the loader does not announce, so those stay out.
+  const bool isLoaded = weights->data != nullptr;
+  if (node->op == GGML_OP_GET_ROWS) return isLoaded || strcmp(weights->name, "token_embd.weight") == 0;
   return (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID) && other->type == GGML_TYPE_F32;
 }
 
