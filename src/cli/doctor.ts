@@ -6,7 +6,7 @@ import { defaultThreads } from "../native/threads";
 import { megabytes, printFields } from "./terminal";
 
 export const usage: string =
-  "Usage: kvchat doctor\n\nShows the binary, CPU variant, devices and threads that kvchat would use.";
+  "Usage: kvchat doctor\n\nShows the binary, CPU variant, kernels, devices and threads that kvchat would use.";
 
 const OURS = "kvchat's kernel";
 
