@@ -76,9 +76,10 @@ class Attention {
 
   template <typename Layout>
   KVCHAT_NOINLINE void attend(const Block& block, Share share, WorkBuffer& scratch) const {
-    int64_t column = share.index * kTileCells;
+    int64_t column = share.index * block.tileColumns;
     const auto gatherNext = [&](Tile& tile) {
-      for (tile.count = 0; tile.count == 0 && column < block.columns; column += share.count * kTileCells) {
+      for (tile.count = 0; tile.count == 0 && column < block.columns;
+           column += share.count * block.tileColumns) {
         block.gather(column, tile);
       }
     };

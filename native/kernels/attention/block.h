@@ -65,7 +65,7 @@ struct Cells {
   }
 };
 
-// The cells among kTileCells mask columns that some row of the block can see. Other cells
+// The cells among at most kTileCells mask columns that some row of the block can see. Other cells
 // are never read.
 struct Tile {
   int count = 0;
@@ -104,6 +104,7 @@ struct Block {
   Cells keys, values;  // Of the first head.
   // The block goes through this many columns of the mask, less those from skipFrom up to skipTo.
   int64_t columns, skipFrom = 0, skipTo = 0;
+  int tileColumns = kTileCells;
   const int32_t* list = nullptr;  // The cell of each column, unless that is the column's own number.
   const ggml_fp16_t* masks[kMaxBlockRows];  // For each row; null without a mask.
 
@@ -116,7 +117,7 @@ struct Block {
   }
 
   void gather(int64_t start, Tile& tile) const {
-    const int width = std::min<int64_t>(kTileCells, columns - start);
+    const int width = std::min<int64_t>(tileColumns, columns - start);
     tile.count = 0;
     if (start >= skipFrom && start + width <= skipTo) return;
     ggml_fp16_t seen[kTileCells] = {}, biased[kTileCells] = {};

@@ -14,7 +14,9 @@ constexpr int kUnitsPerThread = 4;
 // A share has to repay the setting up of its rows.
 constexpr int kTilesWorthAShare = 8;
 // The neighbouring heads of a cell that are read in one go.
-constexpr size_t kRunBytes = 2048;
+constexpr size_t kRunBytes = 4096;
+// Two tiles of keys and two of values must stay in the second cache. That limits the cells of a narrow tile.
+constexpr size_t kNarrowTileBytes = 64 << 10;
 
 // Streams that began alike, as with one system prompt, have the same run of cells in their lists.
 struct CommonCells {
@@ -103,6 +105,8 @@ class Stage {
                 Cells(k, head, cacheSlice),
                 Cells(node_->src[2], head, cacheSlice),
                 isCommon_ ? common.count : columns_};
+    if (block.rows < kMinWideRows)
+      block.tileColumns = std::clamp<int>(kNarrowTileBytes / k->nb[1] / 16 * 16, 16, kTileCells);
     const auto firstColumnIn = [&](int64_t of) { return isCommon_ ? common.firstColumn[of] : 0; };
     if (lists)
       block.list = (const int32_t*)((const char*)lists->data + slice * lists->nb[1]) + firstColumnIn(slice);
