@@ -55,7 +55,8 @@ const steps: Record<string, (tarball: string) => void> = {
     installInto(withScripts, tarball, [], { PATH: barePath() });
     for (const folder of [app, withScripts])
       for (const file of ["chat.mjs", "chat.cjs"]) expectChat(folder, ["node", file], { PATH: barePath() });
-    const logging = 'require("kvchat").loadEngine(process.env.MODEL, { logger: console.log })';
+    const logging =
+      'require("kvchat").loadEngine(process.env.MODEL, { logger: console.log }).then((engine) => engine.dispose())';
     assert.match(runIn(app, ["node", "-e", logging]), /CPU_KVCHAT model buffer/);
     const bytes = Number.parseInt(capture("du", ["-sb", join(app, "node_modules")]), 10);
     const { dependencies } = JSON.parse(readFileSync(join(root, "package.json"), "utf8"));

@@ -3,8 +3,8 @@ import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { addon } from "../../binding/load";
 import { Conversation, loadEngine } from "../../src";
-import { Model } from "../../src/native";
-import { coldEvaluator, failsWith, maxDifference, openEngine, short, temporaryFolder } from "../support/engines";
+import { Context, Model } from "../../src/native";
+import { failsWith, maxDifference, openEngine, short, temporaryFolder } from "../support/engines";
 import { LAYOUTS } from "../support/random-blocks";
 import { randomAdapter, randomModel } from "../support/random-model";
 
@@ -30,10 +30,12 @@ async function load(path, options = {}) {
   return { model, buffers: Object.fromEntries(sizes.map(([, name, size]) => [name, size * 2 ** 20])) };
 }
 
-async function logitsOf({ model }) {
-  const evaluate = await coldEvaluator(model);
-  const tokens = Int32Array.from({ length: 23 }, (_, index) => (index * 631) % 2080);
-  return Float32Array.of(...(await evaluate(tokens)), ...(await evaluate(tokens.subarray(0, 1))));
+/** With two outputs, even the last layer multiplies more than one token. */
+async function logitsOf({ model }, length = 23, outputs = 2) {
+  const context = await Context.create(model, { size: 256, threads: 1, maxOutputs: outputs });
+  onTestFinished(() => context.dispose());
+  await context.decode([{ sequence: 0, tokens: Int32Array.from({ length }, (_, at) => (at * 631) % 2080), outputs }]);
+  return context.logits(outputs - 1);
 }
 
 test.runIf(hasMatrixKernel).each([
@@ -50,6 +52,8 @@ test.runIf(hasMatrixKernel).each([
   const logits = await logitsOf(packed);
   expect(Math.max(...logits)).toBeGreaterThan(1);
   expect(maxDifference(logits, await logitsOf(mapped))).toBe(0);
+  // A single token over mapped weights is left to llama.cpp, which rounds a little differently.
+  expect(maxDifference(await logitsOf(packed, 1, 1), await logitsOf(mapped, 1, 1))).toBeLessThan(0.15);
 });
 
 test.runIf(hasMatrixKernel)("an adapter applies to packed weights", async () => {

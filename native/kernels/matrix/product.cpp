@@ -121,8 +121,16 @@ class Product {
   const WorkQueue queue_;
 };
 
+// Whether nearly every matrix that the node reads serves a single token.
+bool usesWeightsOnce(const ggml_tensor* node) {
+  if (node->op == GGML_OP_MUL_MAT) return node->ne[1] == 1;
+  return node->ne[2] == 1 || 2 * ggml_nrows(node) <= node->src[0]->ne[2];
+}
+
 bool takes(const ggml_tensor* node) {
   const ggml_tensor *weights = node->src[0], *tokens = node->src[1];
+  // Packing on the fly does not repay one use.
+  if (!kvchat::isPacked(weights) && usesWeightsOnce(node)) return false;
   // With fewer rows, most lanes would be idle.
   return hasFormat(weights->type) && weights->nb[0] == ggml_type_size(weights->type) &&
          weights->ne[1] >= kLanes && tokens->type == GGML_TYPE_F32 && tokens->nb[0] == sizeof(float) &&
