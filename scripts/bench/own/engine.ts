@@ -52,7 +52,7 @@ export async function abort({ model, threads, runs }: Plan): Promise<string> {
   const rows = await repeated(runs, async (run) => {
     const chat = new Conversation(engine);
     const reply = chat.send(words(1800, run));
-    await setTimeout(700 + 40 * run);
+    await setTimeout(200 + 40 * run);
     const stopped = await timed(async () => {
       reply.abort();
       await reply;

@@ -1,7 +1,5 @@
 import { execFileSync } from "node:child_process";
-import { createReadStream } from "node:fs";
 import { join } from "node:path";
-import { finished } from "node:stream/promises";
 import { Conversation, loadEngine } from "kvchat";
 import { Model } from "kvchat/native";
 import { stockTool } from "../../llama-tools";
@@ -49,8 +47,9 @@ export async function loading({ model, threads, runs }: Plan): Promise<string> {
   });
   const results = await repeated(runs, () =>
     repeated(commands.length, async (index) => {
-      await finished(createReadStream(model, { highWaterMark: 2 ** 22 }).resume());
       const [program, ...args] = commands[index]![1];
+      // An untimed run first, so that none is helped or hindered by the memory that another has just freed.
+      await observeProcess(program!, args);
       return observeProcess(program!, args);
     }),
   );
