@@ -5,7 +5,7 @@ import type { Plan } from "../compare";
 import { type Cell, llamaBench } from "../llama-bench";
 import { median, rounded, table } from "../statistics";
 
-const DEPTHS = [0, 512, 2048];
+const DEPTHS = [0, 512, 2048, 8192];
 const BATCHES = [1, 2, 4, 8, 16, 32, 64, 256];
 const HEADER = BATCHES.map((batch) => `Batch ${batch}`);
 
