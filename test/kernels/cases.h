@@ -126,6 +126,7 @@ struct gentle_gelu : ours<test_glu_split> {
   double max_nmse_err(ggml_backend_t) override { return 1e-6; }
 
   void initialize_tensors(ggml_context* ctx) override {
+    test_glu_split::initialize_tensors(ctx);
     for (int source : {0, 1}) init_tensor_uniform(last_node(ctx, {GGML_OP_GLU})->src[source], -4, 4);
   }
 };
