@@ -44,7 +44,7 @@ export const engineUsage = `  --model SOURCE        A GGUF file, or hf:owner/rep
   --cache-dir DIR       Keeps KV state there, to resume warm after a restart
   --cache-memory BYTES  The budget of the RAM tier (1/8 of the memory, at most 2 GiB)
   --lora FILE           A LoRA adapter; may be repeated
-  --mmap                Map the weights from the file instead of copying them (if they do not fit)
+  --mmap                Map the weights instead of copying them (default: only if they do not fit)
   --verbose             Show llama.cpp's log`;
 
 type EngineValues = Partial<Record<Exclude<keyof typeof engineFlags, "lora" | "mmap" | "verbose">, string>> & {
