@@ -1,6 +1,6 @@
 import { existsSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
-import { KvchatError } from "../src/errors";
+import { KvchatError } from "../src/core/errors";
 import type { Addon } from "./addon";
 
 let loaded: Addon | undefined;

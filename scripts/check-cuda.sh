@@ -9,7 +9,7 @@ node dist/src/cli/main.js build --gpu cuda --define CMAKE_CUDA_ARCHITECTURES=nat
 node dist/src/cli/main.js doctor | tee /dev/stderr | grep 'Device *CUDA' >/dev/null
 
 # GPU kernels accumulate in half precision, so their rounding is coarser.
-KVCHAT_TEST_TOLERANCE=0.02 npx vitest run test/cache test/snapshot
+KVCHAT_TEST_TOLERANCE=0.02 npx vitest run test/kv
 
 export KVCHAT_STOCK_OPTIONS="-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native"
 npm run bench -- warm crowd persist --only '^(kvchat|llama-server)$' "$@"

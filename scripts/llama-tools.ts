@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import { availableParallelism } from "node:os";
 import { join } from "node:path";
-import { digest } from "../src/digest";
+import { digest } from "../src/core/digest";
 import pin from "../vendor/pin.json";
 import { announce, capture, root, run } from "./shell";
 import { vendored } from "./vendor";

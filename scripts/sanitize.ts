@@ -1,16 +1,16 @@
 // Runs the native and cache tests on an addon built with a sanitizer (Linux, GCC). Usage: check:sanitize [address|thread]
 import { join } from "node:path";
-import { compileAddon } from "../src/build/compile";
+import { compileAddon } from "../src/llama/build/compile";
 import { announce, capture, packageFile, root, run } from "./shell";
 
 const RUNTIMES: Record<string, string> = { address: "libasan.so", thread: "libtsan.so" };
 const TESTS = [
-  "test/native/context",
-  "test/native/sampler",
-  "test/native/abuse",
-  "test/native/weights",
-  "test/cache/random-walk",
-  "test/engine/speculation",
+  "test/llama/context",
+  "test/llama/sampler",
+  "test/llama/abuse",
+  "test/llama/weights",
+  "test/kv/random-walk",
+  "test/scheduler/speculation",
 ];
 
 for (const sanitizer of process.argv.length > 2 ? process.argv.slice(2) : Object.keys(RUNTIMES)) {

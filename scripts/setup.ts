@@ -1,6 +1,6 @@
 import { join } from "node:path";
-import { compileAddon } from "../src/build/compile";
-import { requireToolchain } from "../src/build/toolchain";
+import { compileAddon } from "../src/llama/build/compile";
+import { requireToolchain } from "../src/llama/build/toolchain";
 import { announce, root } from "./shell";
 import { whenChanged } from "./stamp";
 import { compileTypeScript } from "./typescript";

@@ -1,38 +1,31 @@
-export { fromOpenAIMessages } from "./adapters/openai-format";
-export type { BlobInfo, BlobStore } from "./cache/blobs/blob-store";
 export type { Behaviour } from "./conversation/behaviour";
 export { Conversation, type ConversationOptions, type CreateOptions } from "./conversation/conversation";
 export type { Branch } from "./conversation/history";
 export type { StoreLocation } from "./conversation/journal";
-export type { Message, MessageInput, Timings } from "./conversation/message";
 export type { ToolAnswer } from "./conversation/placement";
-export type { Reply, ReplyResult, WindowReport } from "./conversation/reply";
-export type { ReplyOptions, SendOptions } from "./conversation/send-options";
 export type { ConversationJson } from "./conversation/transcript";
-export type {
-  Engine,
-  GenerationOptions,
-  ReplyEvent,
-  Role,
-  StopReason,
-  TokenLogprob,
-  ToolCall,
-  ToolChoice,
-  Usage,
-} from "./engine/engine";
-export type { CacheOptions, EngineOptions } from "./engine/engine-options";
-export { loadEngine } from "./engine/load-engine";
-export type { EngineStats, LocalEngine } from "./engine/local-engine";
-export { type ErrorCode, KvchatError } from "./errors";
-export type { Json, JsonObject } from "./json";
-export type { Progress } from "./models/progress";
-export { type OpenAIMessage, toOpenAIMessages } from "./prompt/openai-messages";
+export type { ToolCall, ToolChoice } from "./core/calls";
+export type { Engine } from "./core/engine";
+export { type ErrorCode, KvchatError } from "./core/errors";
+export type { ReplyEvent, StopReason, TokenLogprob, Usage } from "./core/generation";
+export type { GenerationOptions } from "./core/generation-options";
+export type { Json, JsonObject } from "./core/json";
+export type { Message, MessageInput, Role, Timings } from "./core/messages";
+export { type OpenAIMessage, toOpenAIMessages } from "./core/openai-shape";
+export type { Progress } from "./core/progress";
+export type { CacheOptions, EngineOptions } from "./engines/local/engine-options";
+export { loadEngine } from "./engines/local/load-engine";
+export type { EngineStats, LocalEngine } from "./engines/local/local-engine";
+export type { BlobInfo, BlobStore } from "./kv/blobs/blob-store";
+export { fromOpenAIMessages } from "./protocols/messages";
 export { fileStore } from "./stores/file";
 export { type MemoryStoreOptions, memoryStore } from "./stores/memory";
 export type { ConversationPage, ListOptions, Store, StoredRecord, StoreKey, StoreOptions } from "./stores/store";
-export type { Schema } from "./tools/schema";
-export { type Tool, type ToolContext, type ToolOptions, tool } from "./tools/tool";
-export type { HistoryView, Window, WindowPolicy, WindowView } from "./window/policy";
-export { type RecallOptions, recall } from "./window/recall";
-export { type SummarizeOptions, type SummaryRequest, summarize } from "./window/summarize";
-export { type TruncateHeadOptions, truncateHead } from "./window/truncate-head";
+export type { Reply, ReplyResult, WindowReport } from "./turn/reply";
+export type { ReplyOptions, SendOptions } from "./turn/reply-options";
+export type { Schema } from "./turn/tools/schema";
+export { type Tool, type ToolContext, type ToolOptions, tool } from "./turn/tools/tool";
+export type { HistoryView, Window, WindowPolicy, WindowView } from "./turn/window/policy";
+export { type RecallOptions, recall } from "./turn/window/recall";
+export { type SummarizeOptions, type SummaryRequest, summarize } from "./turn/window/summarize";
+export { type TruncateHeadOptions, truncateHead } from "./turn/window/truncate-head";

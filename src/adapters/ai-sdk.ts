@@ -7,14 +7,15 @@ import type {
   LanguageModelV3StreamPart,
   LanguageModelV3ToolResultOutput,
 } from "@ai-sdk/provider";
-import { expectEngine } from "../conversation/behaviour";
-import type { Reply } from "../conversation/reply";
-import type { Engine, ToolCall } from "../engine/engine";
-import type { JsonObject } from "../json";
-import { toOpenAICall } from "../prompt/openai-messages";
-import { resultText } from "../tools/run-calls";
-import { type Completion, type CompletionRequest, type CompletionSettings, complete } from "./complete";
-import { finishReasonOf, fromOpenAIMessages, fromOpenAITools } from "./openai-format";
+import type { ToolCall } from "../core/calls";
+import type { Engine } from "../core/engine";
+import { expectEngine } from "../core/engine";
+import type { JsonObject } from "../core/json";
+import { toOpenAICall } from "../core/openai-shape";
+import { finishReasonOf, fromOpenAIMessages, fromOpenAITools } from "../protocols/messages";
+import { type Completion, type CompletionRequest, type CompletionSettings, complete } from "../turn/complete";
+import type { Reply } from "../turn/reply";
+import { resultText } from "../turn/tools/run-calls";
 
 /**
  * An engine as a language model for Vercel's AI SDK. `settings` are defaults for every call, and

@@ -21,16 +21,17 @@ import { ChatGenerationChunk, type ChatResult } from "@langchain/core/outputs";
 import { type Runnable, RunnableLambda } from "@langchain/core/runnables";
 import { convertToOpenAITool } from "@langchain/core/utils/function_calling";
 import { toJsonSchema } from "@langchain/core/utils/json_schema";
-import { expectEngine } from "../conversation/behaviour.js";
 import { Conversation } from "../conversation/conversation.js";
 import type { StoreLocation } from "../conversation/journal.js";
-import type { Message, MessageInput } from "../conversation/message.js";
-import type { Engine, ToolChoice } from "../engine/engine.js";
-import { hasCode } from "../errors.js";
-import type { JsonObject } from "../json.js";
-import { compileSchema, parseValue, type Schema } from "../tools/schema.js";
-import { type Completion, type CompletionSettings, complete } from "./complete.js";
-import { finishReasonOf, fromOpenAIMessages, fromOpenAIToolChoice, fromOpenAITools } from "./openai-format.js";
+import type { ToolChoice } from "../core/calls.js";
+import type { Engine } from "../core/engine.js";
+import { expectEngine } from "../core/engine.js";
+import { hasCode } from "../core/errors.js";
+import type { JsonObject } from "../core/json.js";
+import type { Message, MessageInput } from "../core/messages.js";
+import { finishReasonOf, fromOpenAIMessages, fromOpenAIToolChoice, fromOpenAITools } from "../protocols/messages.js";
+import { type Completion, type CompletionSettings, complete } from "../turn/complete.js";
+import { compileSchema, parseValue, type Schema } from "../turn/tools/schema.js";
 
 export interface ChatKvchatFields extends BaseChatModelParams {
   engine: Engine;

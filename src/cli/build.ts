@@ -1,10 +1,9 @@
 import { join } from "node:path";
 import { parseArgs } from "node:util";
-import { packageRoot } from "../../binding/load";
-import { compileAddon, GPU_BUILDS } from "../build/compile";
-import { requireToolchain } from "../build/toolchain";
-import { expectOneOf } from "../expect";
-import { GPUS } from "../native/devices";
+import { expectOneOf } from "../core/expect";
+import { compileAddon, GPU_BUILDS } from "../llama/build/compile";
+import { requireToolchain } from "../llama/build/toolchain";
+import { GPUS, packageRoot } from "../llama/devices";
 import { note } from "./terminal";
 
 export const usage: string = `Usage: kvchat build [--gpu ${GPUS.join("|")}] [--define NAME=VALUE]

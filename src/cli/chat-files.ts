@@ -1,13 +1,13 @@
 import { open, readFile } from "node:fs/promises";
-import { fromOpenAIMessages } from "../adapters/openai-format";
 import type { Behaviour } from "../conversation/behaviour";
 import { Conversation } from "../conversation/conversation";
-import type { MessageInput } from "../conversation/message";
-import type { Engine } from "../engine/engine";
-import { hasCode, KvchatError } from "../errors";
-import { readRange, withFile, writeAtomically } from "../files";
-import { toOpenAIMessages } from "../prompt/openai-messages";
-import { isSnapshot } from "../snapshot/snapshot-file";
+import type { Engine } from "../core/engine";
+import { hasCode, KvchatError } from "../core/errors";
+import { readRange, withFile, writeAtomically } from "../core/files";
+import type { MessageInput } from "../core/messages";
+import { toOpenAIMessages } from "../core/openai-shape";
+import { isSnapshot } from "../kv/snapshot-file";
+import { fromOpenAIMessages } from "../protocols/messages";
 
 /** The messages of an OpenAI-style file; undefined if it is a snapshot. */
 export async function readMessageFile(path: string): Promise<MessageInput[] | undefined> {

@@ -1,12 +1,12 @@
 import { join } from "node:path";
 import { parseArgs } from "node:util";
 import { Conversation } from "../conversation/conversation";
-import { checkGenerationOptions } from "../engine/generation-options";
-import { KvchatError } from "../errors";
-import { expectOneOf, invalid } from "../expect";
-import { recall } from "../window/recall";
-import { summarize } from "../window/summarize";
-import { truncateHead } from "../window/truncate-head";
+import { KvchatError } from "../core/errors";
+import { expectOneOf, invalid } from "../core/expect";
+import { checkGenerationOptions } from "../core/generation-options";
+import { recall } from "../turn/window/recall";
+import { summarize } from "../turn/window/summarize";
+import { truncateHead } from "../turn/window/truncate-head";
 import { engineFlags, engineUsage, loadEngineFromFlags, numberFlag } from "./engine-flags";
 import { Input } from "./input";
 import { chatStore, dataFolder, describePastChats } from "./past-chats";

@@ -1,8 +1,7 @@
 import { basename } from "node:path";
 import { parseArgs } from "node:util";
-import { addon, addonPath, platformName } from "../../binding/load";
-import { devices } from "../native/devices";
-import { defaultThreads } from "../native/threads";
+import { addonPath, cpuSupport, devices, platformName } from "../llama/devices";
+import { defaultThreads } from "../llama/threads";
 import { megabytes, printFields } from "./terminal";
 
 export const usage: string =
@@ -16,18 +15,14 @@ export async function run(args: string[]): Promise<void> {
     ["Platform", `${platformName()}, Node ${process.versions.node}`],
     ["Binary", addonPath()],
   ]);
-  const features = addon().cpuFeatures();
-  const has = (feature: string): boolean => features.includes(feature);
+  const { features, attentionKernel, matrixKernel } = cpuSupport();
   const { sharedObjects } = process.report.getReport() as { sharedObjects: string[] };
   const variant = sharedObjects.map((path) => /ggml-cpu-(.+)\.\w+$/.exec(basename(path))?.[1]).find(Boolean);
   printFields([
     ["CPU variant", variant ?? "built for this machine"],
     ["Features", features.join(" ")],
-    ["Attention", has("AVX2") || has("NEON") ? OURS : "llama.cpp's own (the kernel needs AVX2 or NEON)"],
-    [
-      "Matrices",
-      has("AVX2") && !has("AMX_INT8") ? OURS : "llama.cpp's own (the kernel is for AVX2 or later, without AMX)",
-    ],
+    ["Attention", attentionKernel ? OURS : "llama.cpp's own (the kernel needs AVX2 or NEON)"],
+    ["Matrices", matrixKernel ? OURS : "llama.cpp's own (the kernel is for AVX2 or later, without AMX)"],
     ["Threads", String(defaultThreads())],
     ...devices().map(({ backend, description, freeBytes }): [string, string] => [
       "Device",

@@ -1,9 +1,9 @@
-import type { KvType } from "../../binding/addon";
-import type { EngineOptions } from "../engine/engine-options";
-import { loadEngine } from "../engine/load-engine";
-import type { LocalEngine } from "../engine/local-engine";
-import { KvchatError } from "../errors";
-import { invalid } from "../expect";
+import { KvchatError } from "../core/errors";
+import { invalid } from "../core/expect";
+import type { EngineOptions } from "../engines/local/engine-options";
+import { loadEngine } from "../engines/local/load-engine";
+import type { LocalEngine } from "../engines/local/local-engine";
+import type { KvType } from "../llama/context-options";
 import { note, progressPrinter } from "./terminal";
 
 type TextFlag = { type: "string" };

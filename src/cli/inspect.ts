@@ -1,9 +1,9 @@
 import { parseArgs } from "node:util";
 import { Transcript } from "../conversation/transcript";
-import type { PromptMessage } from "../engine/engine";
-import { KvchatError } from "../errors";
-import { toOpenAIMessages } from "../prompt/openai-messages";
-import { readSnapshot } from "../snapshot/snapshot-file";
+import { KvchatError } from "../core/errors";
+import type { PromptMessage } from "../core/messages";
+import { toOpenAIMessages } from "../core/openai-shape";
+import { readSnapshot } from "../kv/snapshot-file";
 import { readMessageFile } from "./chat-files";
 import { megabytes, preview, printable, printFields } from "./terminal";
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env node
-import { hasCode, KvchatError } from "../errors";
+import { hasCode, KvchatError } from "../core/errors";
 import { printable } from "./terminal";
 
 interface Command {

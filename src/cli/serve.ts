@@ -1,7 +1,7 @@
 import { basename } from "node:path";
 import { parseArgs } from "node:util";
-import { expectInteger } from "../expect";
-import { defer } from "../lifetime";
+import { expectInteger } from "../core/expect";
+import { defer } from "../core/lifetime";
 import { requireSafeAddress, startServer } from "../server/server";
 import { fileStore } from "../stores/file";
 import { memoryStore } from "../stores/memory";

@@ -1,11 +1,11 @@
 import { randomBytes } from "node:crypto";
 import type { Behaviour } from "../conversation/behaviour";
 import { Conversation } from "../conversation/conversation";
-import type { Reply, ReplyResult } from "../conversation/reply";
-import type { GenerationOptions } from "../engine/engine";
-import type { LocalEngine } from "../engine/local-engine";
-import { hasCode } from "../errors";
+import { hasCode } from "../core/errors";
+import type { GenerationOptions } from "../core/generation-options";
+import type { LocalEngine } from "../engines/local/local-engine";
 import type { Store } from "../stores/store";
+import type { Reply, ReplyResult } from "../turn/reply";
 import { dim, note, printable } from "./terminal";
 
 export interface SessionSettings {

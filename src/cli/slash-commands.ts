@@ -1,7 +1,7 @@
 import { homedir } from "node:os";
 import { Conversation } from "../conversation/conversation";
-import type { Message } from "../conversation/message";
-import { KvchatError } from "../errors";
+import { KvchatError } from "../core/errors";
+import type { Message } from "../core/messages";
 import { loadChatFile, saveChatFile } from "./chat-files";
 import { chatStore, describePastChats } from "./past-chats";
 import type { Session } from "./session";

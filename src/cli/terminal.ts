@@ -1,5 +1,5 @@
 import { styleText } from "node:util";
-import type { Progress } from "../models/progress";
+import type { Progress } from "../core/progress";
 
 /** Text from a model or a file must not steer the terminal. */
 export function printable(text: string): string {

@@ -1,9 +1,10 @@
-import type { Engine } from "../engine/engine";
-import { expectBoolean, expectFunction, invalid } from "../expect";
-import { readTools, type Tool } from "../tools/tool";
-import type { WindowPolicy } from "../window/policy";
-import type { Setting } from "../window/selector";
-import { truncateHead } from "../window/truncate-head";
+import type { Engine } from "../core/engine";
+import { expectEngine } from "../core/engine";
+import { expectBoolean, expectFunction } from "../core/expect";
+import { readTools, type Tool } from "../turn/tools/tool";
+import type { WindowPolicy } from "../turn/window/policy";
+import type { Setting } from "../turn/window/selector";
+import { truncateHead } from "../turn/window/truncate-head";
 import type { Transcript } from "./transcript";
 
 /** What is not saved with a conversation, and so is given again when it is opened. */
@@ -18,11 +19,6 @@ export interface Behaviour {
 export const behaviourNames: readonly (keyof Behaviour)[] = ["window", "tools", "reasoning"];
 
 const DEFAULT_WINDOW = truncateHead();
-
-export function expectEngine(engine: Engine): Engine {
-  if (typeof engine?.generate === "function") return engine;
-  throw invalid("an engine (await loadEngine)", "engine", engine);
-}
 
 export function settingFor(
   engine: Engine,

@@ -1,9 +1,9 @@
-import type { StopReason } from "../engine/engine";
-import { expectArray, expectInteger, expectNumber, expectObject, expectOneOf, expectString } from "../expect";
-import { frozenJson } from "../json";
-import { readWindow } from "../window/policy";
+import { expectArray, expectInteger, expectNumber, expectObject, expectOneOf, expectString } from "../core/expect";
+import type { StopReason } from "../core/generation";
+import { frozenJson } from "../core/json";
+import { freezeMessage, type Message, readMessageInput } from "../core/messages";
+import { readWindow } from "../turn/window/policy";
 import type { Change, SavedWindow } from "./history";
-import { freezeMessage, type Message, readMessageInput } from "./message";
 
 export interface MessageJson extends Message {
   parent: string | null;

@@ -1,26 +1,32 @@
 import { randomUUID } from "node:crypto";
-import type { Engine, PromptRequest, ToolCall } from "../engine/engine";
-import { MAX_MESSAGE_LENGTH } from "../engine/generation-options";
-import { hasCode, KvchatError } from "../errors";
-import { expectArray, expectObject, expectOptions, expectString } from "../expect";
-import { type JsonObject, parseJson } from "../json";
-import { breather, onAbort, Serial } from "../lifetime";
-import { readSnapshot, writeSnapshot } from "../snapshot/snapshot-file";
-import { unansweredCalls } from "../tools/calls";
-import { refuseFromHandler } from "../tools/reentry";
-import type { Schema, ValueOf } from "../tools/schema";
-import { compose } from "../window/compose";
-import { requestOf, type Setting } from "../window/selector";
+import type { ToolCall } from "../core/calls";
+import type { Engine, PromptRequest } from "../core/engine";
+import { hasCode, KvchatError } from "../core/errors";
+import { expectArray, expectObject, expectOptions, expectString } from "../core/expect";
+import { type JsonObject, parseJson } from "../core/json";
+import { breather, onAbort, Serial } from "../core/lifetime";
+import {
+  MAX_MESSAGE_LENGTH,
+  type Message,
+  type MessageInput,
+  readMessageInput,
+  unansweredCalls,
+} from "../core/messages";
+import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
+import { measureMessage } from "../turn/count-message";
+import { Lookahead } from "../turn/lookahead";
+import { Reply } from "../turn/reply";
+import { type ReplyOptions, readReplyOptions, type SendOptions } from "../turn/reply-options";
+import { refuseFromHandler } from "../turn/tools/reentry";
+import type { Schema, ValueOf } from "../turn/tools/schema";
+import { Turn } from "../turn/turn";
+import { compose } from "../turn/window/compose";
+import { requestOf, type Setting } from "../turn/window/selector";
 import { type Behaviour, behaviourNames, settingFor } from "./behaviour";
 import { type Branch, type Change, chain } from "./history";
 import { Journal, type StoreLocation } from "./journal";
-import { Lookahead } from "./lookahead";
-import { type Message, type MessageInput, measureMessage, readMessageInput } from "./message";
 import { type Placement, placeAnswers, placeAtEnd, placeEdit, placeRegeneration, type ToolAnswer } from "./placement";
-import { Reply } from "./reply";
-import { type ReplyOptions, readReplyOptions, type SendOptions } from "./send-options";
 import { type ConversationJson, Transcript } from "./transcript";
-import { Turn } from "./turn";
 
 export interface ConversationOptions extends Behaviour {
   system?: string;

@@ -1,6 +1,6 @@
-import { KvchatError } from "../errors";
-import type { HistoryView, Window } from "../window/policy";
-import type { Message } from "./message";
+import { KvchatError } from "../core/errors";
+import type { Message } from "../core/messages";
+import type { HistoryView, Window } from "../turn/window/policy";
 
 export interface SavedWindow extends Window {
   /** The `start` that the last reply reported. */

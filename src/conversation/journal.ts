@@ -1,7 +1,7 @@
 import { randomBytes } from "node:crypto";
-import { KvchatError } from "../errors";
-import { expectFunction, expectString, invalid } from "../expect";
-import type { JsonObject } from "../json";
+import { KvchatError } from "../core/errors";
+import { expectFunction, expectString, invalid } from "../core/expect";
+import type { JsonObject } from "../core/json";
 import { MAX_KEY_LENGTH, type Store, type StoredRecord, type StoreKey } from "../stores/store";
 
 export interface StoreLocation {

@@ -1,9 +1,8 @@
-import { KvchatError } from "../errors";
-import { expectArray, expectObject, invalid } from "../expect";
-import { unansweredCalls } from "../tools/calls";
-import { resultText } from "../tools/run-calls";
+import { KvchatError } from "../core/errors";
+import { expectArray, expectObject, invalid } from "../core/expect";
+import { type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
+import { resultText } from "../turn/tools/run-calls";
 import type { History } from "./history";
-import { type MessageInput, readMessageInput } from "./message";
 
 /** Where a turn goes in the tree of messages, and what it adds before its reply. */
 export interface Placement {

@@ -1,9 +1,9 @@
 import { randomUUID } from "node:crypto";
-import { MAX_MESSAGE_LENGTH } from "../engine/generation-options";
-import { KvchatError } from "../errors";
-import { expectArray, expectNumber, expectObject, expectString } from "../expect";
-import { frozenJson, type JsonObject } from "../json";
-import { breather } from "../lifetime";
+import { KvchatError } from "../core/errors";
+import { expectArray, expectNumber, expectObject, expectString } from "../core/expect";
+import { frozenJson, type JsonObject } from "../core/json";
+import { breather } from "../core/lifetime";
+import { MAX_MESSAGE_LENGTH } from "../core/messages";
 import { MAX_KEY_LENGTH } from "../stores/store";
 import { type ChangeJson, readChange, writeChange } from "./change-json";
 import { type Change, History } from "./history";

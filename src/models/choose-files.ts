@@ -1,4 +1,4 @@
-import { shardsOf } from "../native/model-file";
+import { shardsOf } from "../llama/model-file";
 
 /** The usual balance of size and quality first. */
 const PREFERRED_QUANTS = ["Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q6_K", "Q8_0"];
@@ -17,13 +17,4 @@ export function chooseGguf(files: readonly string[], quant: string | undefined):
   };
   const chosen = quant ? named(quant) : (PREFERRED_QUANTS.map(named).find(Boolean) ?? whole[0]);
   return chosen === undefined ? undefined : shardsOf(chosen);
-}
-
-/** What a conversion reads; undefined when there are no safetensors. */
-export function chooseSafetensors(files: readonly string[]): string[] | undefined {
-  const weights = files.filter((file) => /^model(-\d+-of-\d+)?\.safetensors$/.test(file));
-  const settings = files.filter((file) =>
-    /^(config|tokenizer|tokenizer_config)\.json$|^chat_template\.jinja$/.test(file),
-  );
-  return weights.length > 0 ? [...settings, ...weights] : undefined;
 }

@@ -3,8 +3,8 @@ import { existsSync } from "node:fs";
 import { link, mkdir, readdir, readFile, symlink } from "node:fs/promises";
 import { dirname, join, relative, sep } from "node:path";
 import { getHFHubCachePath, getRepoFolderName } from "@huggingface/hub";
-import { hasCode } from "../errors";
-import { writeAtomically } from "../files";
+import { hasCode } from "../core/errors";
+import { writeAtomically } from "../core/files";
 
 export interface HubFile {
   path: string;

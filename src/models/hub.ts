@@ -1,13 +1,14 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { downloadFile, HUB_URL, HubApiError, listFiles, modelInfo } from "@huggingface/hub";
-import { KvchatError, throwIfAborted } from "../errors";
-import { invalid } from "../expect";
-import { chooseGguf, chooseSafetensors, modelGgufs } from "./choose-files";
+import { KvchatError, throwIfAborted } from "../core/errors";
+import { invalid } from "../core/expect";
+import type { ResolveOptions } from "../core/progress";
+import { chooseGguf, modelGgufs } from "./choose-files";
 import { convertToGguf } from "./convert/convert";
 import { readLlamaConfig } from "./convert/llama";
+import { chooseSafetensors } from "./convert/safetensors";
 import { HubCache, type HubFile } from "./hub-cache";
-import type { ResolveOptions } from "./progress";
 
 const SOURCE = /^hf:(\w[\w.-]*\/\w[\w.-]*)(?::([\w.-]+))?$/i;
 /** These come from the server and become paths. */

@@ -1,4 +1,4 @@
-import type { ResolveOptions } from "./progress";
+import type { ResolveOptions } from "../core/progress";
 
 /** The path of the GGUF that `source` names, fetched first if need be. */
 export async function resolveModel(source: string, options: ResolveOptions): Promise<string> {

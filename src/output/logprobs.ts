@@ -1,5 +1,5 @@
-import type { TokenLogprob } from "../engine/engine";
-import type { Tokenizer } from "../native/tokenizer";
+import type { TokenLogprob } from "../core/generation";
+import type { Tokenizer } from "../llama/tokenizer";
 
 /** Logits this far below the largest add nothing to the sum in single precision. */
 const NEGLIGIBLE = 25;

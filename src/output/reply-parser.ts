@@ -1,8 +1,8 @@
-import type { ReplyFormat } from "../../binding/addon";
-import { addon } from "../../binding/load";
-import type { ToolCall } from "../engine/engine";
-import type { OpenAIMessage } from "../prompt/openai-messages";
-import { isArgumentObject, newCallId } from "../tools/calls";
+import type { ToolCall } from "../core/calls";
+import { isArgumentObject, newCallId } from "../core/calls";
+import type { OpenAIMessage } from "../core/openai-shape";
+import type { ReplyFormat } from "../llama/chat-template";
+import { parseReply } from "../llama/chat-template";
 
 export interface Delta {
   text: string;
@@ -31,7 +31,7 @@ export class ReplyParser {
     this.#raw += piece;
     const startedAt = performance.now();
     if (piece === "" || startedAt < this.#restUntil) return undefined;
-    const message = this.#parse(true);
+    const message = parseReply(this.format, this.#raw, true);
     const cost = performance.now() - startedAt;
     this.#restUntil = cost < NEGLIGIBLE_MS ? 0 : startedAt + Math.min(cost, 5) * REST_FACTOR;
     return message && this.#release(message);
@@ -39,8 +39,8 @@ export class ReplyParser {
 
   /** A reply that is not `complete` has no calls, since half of one must never run. */
   finish(complete: boolean): Delta & { toolCalls: ToolCall[] } {
-    const whole = complete ? this.#parse(false) : undefined;
-    const message = whole ?? this.#parse(true);
+    const whole = complete ? parseReply(this.format, this.#raw, false) : undefined;
+    const message = whole ?? parseReply(this.format, this.#raw, true);
     const calls = (whole?.tool_calls ?? []).map(({ id, function: { name, arguments: text } }) => {
       return Object.freeze({ id: id || newCallId(), name, arguments: text || "{}" });
     });
@@ -49,14 +49,6 @@ export class ReplyParser {
     const lost = complete && (!whole || !usable) && !message?.content;
     const delta = this.#release(lost || !message ? { ...message, role: "assistant", content: this.#raw } : message);
     return { ...delta, toolCalls: usable ? calls : [] };
-  }
-
-  #parse(isPartial: boolean): OpenAIMessage | undefined {
-    try {
-      return JSON.parse(addon().parseReply(this.format.handle, this.#raw, isPartial));
-    } catch {
-      return undefined;
-    }
   }
 
   /** What was released stands, even if a later parse would take it back. */

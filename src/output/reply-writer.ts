@@ -1,10 +1,11 @@
-import type { ReplyFormat } from "../../binding/addon";
-import type { Generation, GenerationOptions, ReplyEvent, StopReason, TokenLogprob } from "../engine/engine";
-import { stopStringsOf } from "../engine/generation-options";
+import type { Generation, ReplyEvent, StopReason, TokenLogprob } from "../core/generation";
+import type { GenerationOptions } from "../core/generation-options";
+import { stopStringsOf } from "../core/generation-options";
+import type { ReplyFormat } from "../llama/chat-template";
+import type { TokenText } from "../llama/token-text";
 import { logprobOf } from "./logprobs";
 import { type Delta, ReplyParser } from "./reply-parser";
 import { StopStrings } from "./stop-strings";
-import type { TokenText } from "./token-text";
 
 /** Turns sampled tokens into a streamed reply, and decides when it ends. */
 export class ReplyWriter {

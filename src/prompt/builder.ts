@@ -1,10 +1,9 @@
-import type { ReplyFormat } from "../../binding/addon";
-import type { PromptRequest } from "../engine/engine";
-import { KvchatError } from "../errors";
-import { Lru } from "../lru";
-import type { ChatTemplate } from "../native/chat-template";
-import { joinTokens, type Tokenizer } from "../native/tokenizer";
-import type { TokenText } from "../output/token-text";
+import type { PromptRequest } from "../core/engine";
+import { KvchatError } from "../core/errors";
+import { Lru } from "../core/lru";
+import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
+import type { TokenText } from "../llama/token-text";
+import { joinTokens, type Tokenizer } from "../llama/tokenizer";
 import { classifySpellings, cutIntoFragments, type Fragment } from "./fragments";
 import { retainGenerated } from "./generated";
 import { Markup } from "./markup";

@@ -1,4 +1,4 @@
-import type { TokenText } from "../output/token-text";
+import type { TokenText } from "../llama/token-text";
 import type { Retained, Spellings } from "./fragments";
 
 /** Where a part of a reply landed in the prompt. */

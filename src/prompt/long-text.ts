@@ -1,5 +1,5 @@
-import type { PromptRequest } from "../engine/engine";
-import { breather } from "../lifetime";
+import type { PromptRequest } from "../core/engine";
+import { breather } from "../core/lifetime";
 import type { PromptBuilder } from "./builder";
 
 /** Up to 8,192 characters that end before white space, if there is any. */

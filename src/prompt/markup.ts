@@ -1,4 +1,4 @@
-import type { Tokenizer } from "../native/tokenizer";
+import type { Tokenizer } from "../llama/tokenizer";
 
 const PUNCTUATION = /[^\p{L}\p{N}\s▁]/u;
 

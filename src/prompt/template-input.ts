@@ -1,8 +1,10 @@
-import type { PromptMessage, PromptRequest, ToolCall } from "../engine/engine";
-import type { JsonObject } from "../json";
-import type { TemplateInput } from "../native/chat-template";
-import { unansweredCalls } from "../tools/calls";
-import { toOpenAIMessage, toOpenAITool } from "./openai-messages";
+import type { ToolCall } from "../core/calls";
+import type { PromptRequest } from "../core/engine";
+import type { JsonObject } from "../core/json";
+import type { PromptMessage } from "../core/messages";
+import { unansweredCalls } from "../core/messages";
+import { toOpenAIMessage, toOpenAITool } from "../core/openai-shape";
+import type { TemplateInput } from "../llama/chat-template";
 import { type Escaper, mark, markStart } from "./placeholders";
 
 /** The mark at the first text that is not the system prompt's. */

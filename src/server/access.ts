@@ -1,6 +1,6 @@
 import type { RequestHandler } from "express";
-import { digest } from "../digest";
-import { HttpError } from "./http-error";
+import { digest } from "../core/digest";
+import { HttpError } from "../protocols/api-error";
 
 export function isLoopback(hostname: string): boolean {
   return /^(localhost|127(\.\d{1,3}){3}|::1|\[::1\])$/i.test(hostname);

@@ -1,12 +1,12 @@
 import { randomUUID } from "node:crypto";
 import type { RequestHandler } from "express";
-import type { Completion, CompletionRequest } from "../adapters/complete";
-import { finishReasonOf, fromOpenAIMessages } from "../adapters/openai-format";
-import type { ReplyEvent, TokenLogprob } from "../engine/engine";
-import { expectArray } from "../expect";
-import { toOpenAICall, toOpenAIMessage } from "../prompt/openai-messages";
+import { expectArray } from "../core/expect";
+import type { ReplyEvent, TokenLogprob } from "../core/generation";
+import { toOpenAICall, toOpenAIMessage } from "../core/openai-shape";
+import { finishReasonOf, fromOpenAIMessages } from "../protocols/messages";
+import { type Body, commonOptions, readBody, reasoningOf, schemaOf } from "../protocols/parameters";
+import type { Completion, CompletionRequest } from "../turn/complete";
 import { type Backend, runCompletion, secondsNow, sendEvent } from "./exchange";
-import { type Body, commonOptions, readBody, reasoningOf, schemaOf } from "./parameters";
 
 const KNOWN = [
   "messages",

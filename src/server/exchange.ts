@@ -1,6 +1,7 @@
 import type { Response } from "express";
-import { type Completion, type CompletionRequest, complete } from "../adapters/complete";
-import type { Engine, ReplyEvent } from "../engine/engine";
+import type { Engine } from "../core/engine";
+import type { ReplyEvent } from "../core/generation";
+import { type Completion, type CompletionRequest, complete } from "../turn/complete";
 import type { Metrics } from "./metrics";
 
 /** A reader that has stopped for this long after its reply is complete is cut off. */

@@ -1,4 +1,4 @@
-import type { EngineStats } from "../engine/local-engine";
+import type { EngineStats } from "../engines/local/local-engine";
 
 const FIRST_TOKEN_BUCKETS = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, Infinity];
 

@@ -1,16 +1,16 @@
 import { type Response, Router } from "express";
-import type { Completion } from "../adapters/complete";
-import { finishReasonOf } from "../adapters/openai-format";
 import { Journal } from "../conversation/journal";
-import type { PromptMessage } from "../engine/engine";
-import { hasCode } from "../errors";
-import { expectString } from "../expect";
-import type { JsonObject } from "../json";
+import { hasCode } from "../core/errors";
+import { expectString } from "../core/expect";
+import type { JsonObject } from "../core/json";
+import type { PromptMessage } from "../core/messages";
+import { HttpError } from "../protocols/api-error";
+import { finishReasonOf } from "../protocols/messages";
+import { type Body, commonOptions, readBody, reasoningOf, schemaOf, unsupported } from "../protocols/parameters";
+import { newId, OutputItems, readInputItems } from "../protocols/response-items";
 import type { Store } from "../stores/store";
+import type { Completion } from "../turn/complete";
 import { type Backend, runCompletion, secondsNow, sendEvent } from "./exchange";
-import { HttpError } from "./http-error";
-import { type Body, commonOptions, readBody, reasoningOf, schemaOf, unsupported } from "./parameters";
-import { newId, OutputItems, readInputItems } from "./response-items";
 
 /** Each holds its whole history, which the window bounds, so it outlives the responses before it. */
 interface Stored {

@@ -1,13 +1,13 @@
 import { once } from "node:events";
 import type { AddressInfo } from "node:net";
 import express, { type ErrorRequestHandler } from "express";
-import type { LocalEngine } from "../engine/local-engine";
-import { KvchatError } from "../errors";
+import { KvchatError } from "../core/errors";
+import type { LocalEngine } from "../engines/local/local-engine";
+import { HttpError, MAX_BODY_BYTES } from "../protocols/api-error";
 import type { Store } from "../stores/store";
 import { isLoopback, refuseForeignPages, requireKey } from "./access";
 import { chatCompletions } from "./chat-completions";
 import { secondsNow, sendEvent } from "./exchange";
-import { HttpError, MAX_BODY_BYTES } from "./http-error";
 import { Metrics } from "./metrics";
 import { responses } from "./responses";
 

@@ -1,10 +1,10 @@
 import { constants } from "node:fs";
 import { open, readdir, readFile, rm, stat } from "node:fs/promises";
 import { join, resolve } from "node:path";
-import { digest } from "../digest";
-import { hasCode, KvchatError } from "../errors";
-import { expectOptions, expectString } from "../expect";
-import { ifMissing, readRange, withFile, writeAll, writeAtomically } from "../files";
+import { digest } from "../core/digest";
+import { hasCode, KvchatError } from "../core/errors";
+import { expectOptions, expectString } from "../core/expect";
+import { ifMissing, readRange, withFile, writeAll, writeAtomically } from "../core/files";
 import { type Line, readLog, successorOf } from "./json-lines";
 import { nextItems, type Position, readListOptions, toPage } from "./paging";
 import { expiry, keyText } from "./rows";

@@ -1,7 +1,7 @@
 import type { FileHandle } from "node:fs/promises";
-import { KvchatError } from "../errors";
-import { readRange } from "../files";
-import { breather } from "../lifetime";
+import { KvchatError } from "../core/errors";
+import { readRange } from "../core/files";
+import { breather } from "../core/lifetime";
 import type { StoredRecord } from "./store";
 
 /**

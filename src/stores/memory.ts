@@ -1,4 +1,4 @@
-import { expectInteger, expectOptions } from "../expect";
+import { expectInteger, expectOptions } from "../core/expect";
 import { nextItems, readListOptions, toPage } from "./paging";
 import { expiry, keyText, parseRecords } from "./rows";
 import type { Store, StoreKey, StoreOptions } from "./store";

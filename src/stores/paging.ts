@@ -1,4 +1,4 @@
-import { expectInteger, expectOptions, expectString, invalid } from "../expect";
+import { expectInteger, expectOptions, expectString, invalid } from "../core/expect";
 import { type ConversationPage, type ListOptions, MAX_KEY_LENGTH } from "./store";
 
 /** A place in a listing. `tieBreak` orders the conversations that were written at the same time. */

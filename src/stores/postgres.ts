@@ -1,4 +1,4 @@
-import { expectFunction, expectOptions } from "../expect";
+import { expectFunction, expectOptions } from "../core/expect";
 import { listedRow, readListOptions, toPage } from "./paging";
 import { expectTablePrefix, expiry, keyText, parseRecords } from "./rows";
 import type { Store, StoreKey, StoreOptions } from "./store";

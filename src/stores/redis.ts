@@ -1,5 +1,5 @@
-import { digest } from "../digest";
-import { expectFunction, expectOptions, expectString } from "../expect";
+import { digest } from "../core/digest";
+import { expectFunction, expectOptions, expectString } from "../core/expect";
 import { listedRow, readListOptions, toPage } from "./paging";
 import { expiry, keyText, parseRecords } from "./rows";
 import type { Store, StoreKey, StoreOptions } from "./store";

@@ -1,5 +1,5 @@
-import { expectInteger, invalid } from "../expect";
-import { breather } from "../lifetime";
+import { expectInteger, invalid } from "../core/expect";
+import { breather } from "../core/lifetime";
 import type { StoredRecord, StoreOptions } from "./store";
 
 /** Any string as plain text without NUL or lone surrogates, which databases refuse or change. */

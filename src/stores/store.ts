@@ -1,4 +1,4 @@
-import type { JsonObject } from "../json";
+import type { JsonObject } from "../core/json";
 
 /** Ids are per owner, so one owner cannot tell which ids another uses. */
 export interface StoreKey {

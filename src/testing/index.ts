@@ -1,2 +1,2 @@
-export { type RecordedRequest, type ScriptedEngine, type ScriptedReply, scriptedEngine } from "./scripted-engine";
+export { type RecordedRequest, type ScriptedEngine, type ScriptedReply, scriptedEngine } from "../engines/scripted";
 export { type ConformanceCheck, type StoreFactory, storeConformance } from "./store-conformance";

@@ -2,10 +2,10 @@ import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { setTimeout } from "node:timers/promises";
 import { Conversation } from "../conversation/conversation";
-import type { JsonObject } from "../json";
+import type { JsonObject } from "../core/json";
+import { scriptedEngine } from "../engines/scripted";
 import type { Store, StoredRecord, StoreOptions } from "../stores/store";
-import { tool } from "../tools/tool";
-import { scriptedEngine } from "./scripted-engine";
+import { tool } from "../turn/tools/tool";
 
 /** Makes an empty store. */
 export type StoreFactory = (options: StoreOptions) => Store | Promise<Store>;

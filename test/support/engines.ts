@@ -3,7 +3,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { expect, onTestFinished, vi } from "vitest";
 import { loadEngine } from "../../src";
-import { Context, Model, Tokenizer } from "../../src/native";
+import { Context, Model, Tokenizer } from "../../src/llama";
 import { randomModel } from "./random-model";
 
 export const MEMORY_KINDS = [

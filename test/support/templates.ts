@@ -1,9 +1,9 @@
 import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { onTestFinished } from "vitest";
-import { Model, Tokenizer } from "../../src/native";
-import { ChatTemplate } from "../../src/native/chat-template";
-import { TokenText } from "../../src/output/token-text";
+import { Model, Tokenizer } from "../../src/llama";
+import { ChatTemplate } from "../../src/llama/chat-template";
+import { TokenText } from "../../src/llama/token-text";
 import { PromptBuilder } from "../../src/prompt/builder";
 import { randomModel } from "./random-model";
 import { llamaCppModels } from "./vocabularies";

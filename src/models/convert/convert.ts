@@ -1,5 +1,5 @@
-import { throwIfAborted } from "../../errors";
-import type { ResolveOptions } from "../progress";
+import { throwIfAborted } from "../../core/errors";
+import type { ResolveOptions } from "../../core/progress";
 import { encode, type Tensor, writeGguf } from "./gguf-writer";
 import { llamaMetadata, llamaTensors, readLlamaConfig } from "./llama";
 import { listTensors } from "./safetensors";

@@ -1,5 +1,5 @@
 import { GGMLQuantizationType, type GGUFTypedMetadata, GGUFValueType, serializeGgufMetadata } from "@huggingface/gguf";
-import { writeAtomically } from "../../files";
+import { writeAtomically } from "../../core/files";
 import { Q8_BLOCK, Q8_BLOCK_BYTES, quantizeQ8 } from "./numbers";
 
 export interface MetadataValue {

@@ -1,6 +1,6 @@
 import { readFile } from "node:fs/promises";
 import { join } from "node:path";
-import { KvchatError } from "../../errors";
+import { KvchatError } from "../../core/errors";
 
 export async function readJson<T>(folder: string, name: string): Promise<T> {
   try {

@@ -1,4 +1,4 @@
-import { KvchatError } from "../../errors";
+import { KvchatError } from "../../core/errors";
 import { count, type Metadata, real, type Tensor, text } from "./gguf-writer";
 import { readJson } from "./json-file";
 import { Q8_BLOCK } from "./numbers";

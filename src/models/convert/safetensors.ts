@@ -1,8 +1,7 @@
 import { open, readdir } from "node:fs/promises";
 import { join } from "node:path";
-import { KvchatError } from "../../errors";
-import { readRange, withFile } from "../../files";
-import { chooseSafetensors } from "../choose-files";
+import { KvchatError } from "../../core/errors";
+import { readRange, withFile } from "../../core/files";
 import { fromBfloats, fromHalves } from "./numbers";
 
 export interface StoredTensor {
@@ -52,4 +51,13 @@ async function readExactly(path: string, position: number, length: number): Prom
   const bytes = await withFile(open(path), (file) => readRange(file, position, length));
   if (bytes.length < length) throw new KvchatError("INVALID_MODEL", `${path} is truncated`);
   return bytes.buffer;
+}
+
+/** What a conversion reads; undefined when there are no safetensors. */
+export function chooseSafetensors(files: readonly string[]): string[] | undefined {
+  const weights = files.filter((file) => /^model(-\d+-of-\d+)?\.safetensors$/.test(file));
+  const settings = files.filter((file) =>
+    /^(config|tokenizer|tokenizer_config)\.json$|^chat_template\.jinja$/.test(file),
+  );
+  return weights.length > 0 ? [...settings, ...weights] : undefined;
 }

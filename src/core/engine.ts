@@ -1,0 +1,78 @@
+import type { ToolChoice, ToolDefinition } from "./calls";
+import { invalid } from "./expect";
+import type { Generation, ReplyEvent } from "./generation";
+import type { GenerationOptions } from "./generation-options";
+import type { JsonObject } from "./json";
+import type { PromptMessage } from "./messages";
+import type { SavedState } from "./saved-kv";
+
+/** Everything that decides a prompt's tokens, and who may share them. */
+export interface PromptRequest {
+  readonly system: string | undefined;
+  readonly messages: readonly PromptMessage[];
+  /** The start of the next message (the user's, or a tool's result if one is due); the prompt ends with it. */
+  readonly draft?: string;
+  readonly tools?: readonly ToolDefinition[];
+  readonly toolChoice?: ToolChoice;
+  /** False allows one call a reply. */
+  readonly parallelCalls?: boolean;
+  /** A JSON Schema for the reply. */
+  readonly schema?: JsonObject;
+  /** False switches a thinking model's reasoning off. */
+  readonly reasoning?: boolean;
+  /** Names the conversation's segments on disk. Without it, nothing is written there. */
+  readonly cacheKey?: string;
+  readonly owner: string | undefined;
+  /** What a template that prints the date takes for now, in milliseconds since 1970. */
+  readonly time: number;
+  /** Allows approximate reuse by shifting, among requests that give the same value. */
+  readonly shiftGroup?: string;
+}
+
+export interface GenerationHooks {
+  onEvent?(event: ReplyEvent): void;
+  /** Asked when the reply has filled the window: a shorter prompt to go on with, if there is one. */
+  shorten?(replyTokens: number): Promise<PromptRequest | undefined>;
+  /** Runs only while no other request does. */
+  background?: boolean;
+  /** Skips reasoning where that leaves the prompt as it is. */
+  direct?: boolean;
+}
+
+export interface PrepareOptions {
+  signal: AbortSignal;
+  background: boolean;
+}
+
+export interface StateKeeper {
+  /** What the cache holds of the request's prompt. */
+  export(request: PromptRequest): Promise<SavedState>;
+  /** Puts saved state in the cache, or says why it cannot be used. */
+  import(request: PromptRequest, state: SavedState): Promise<string | undefined>;
+  /** Deletes what was written for a conversation. */
+  forget(conversation: Pick<PromptRequest, "owner" | "cacheKey">): Promise<void>;
+}
+
+/** All that a `Conversation` knows of a model. */
+export interface Engine extends AsyncDisposable {
+  /** The most tokens in one conversation's prompt and reply together. */
+  readonly contextSize: number;
+  countTokens(text: string): Promise<number>;
+  /** The length of the request's prompt, template included. */
+  measure(request: PromptRequest): Promise<number>;
+  generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation>;
+  /** Evaluates a prompt ahead of its use. */
+  prepare(request: PromptRequest, options: PrepareOptions): Promise<void>;
+  /** Runs `task` when there is nothing else to do, unless it is aborted or newer tasks crowd it out. */
+  whenIdle(task: () => Promise<void>, signal: AbortSignal): void;
+  /** Present on engines that hold KV state. */
+  readonly state?: StateKeeper;
+  /** Resolves when all requests, and the work done ahead of time, have finished. */
+  idle(): Promise<void>;
+  dispose(): Promise<void>;
+}
+
+export function expectEngine(engine: Engine): Engine {
+  if (typeof engine?.generate === "function") return engine;
+  throw invalid("an engine (await loadEngine)", "engine", engine);
+}

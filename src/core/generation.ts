@@ -1,0 +1,44 @@
+import type { ToolCall } from "./calls";
+
+export interface TokenLogprob {
+  text: string;
+  logprob: number;
+  top: { text: string; logprob: number }[];
+}
+
+export type ReplyEvent =
+  | { type: "text"; text: string }
+  | { type: "reasoning"; text: string }
+  | { type: "toolCall"; call: ToolCall }
+  | { type: "toolResult"; call: ToolCall; content: string; isError: boolean };
+
+export type StopReason = "end" | "stopString" | "maxTokens" | "contextFull" | "aborted" | "toolCalls" | "maxSteps";
+
+/** Counted, never estimated. */
+export interface Usage {
+  promptTokens: number;
+  cachedTokens: number;
+  evaluatedTokens: number;
+  generatedTokens: number;
+}
+
+export interface Generation {
+  text: string;
+  reasoning?: string;
+  toolCalls?: readonly ToolCall[];
+  logprobs?: TokenLogprob[];
+  stopReason: StopReason;
+  usage: Usage;
+  tokenIds?: readonly number[];
+  /** `performance.now()` at the first and last token; absent when there was none. */
+  firstTokenAt?: number;
+  lastTokenAt?: number;
+}
+
+export function emptyUsage(): Usage {
+  return { promptTokens: 0, cachedTokens: 0, evaluatedTokens: 0, generatedTokens: 0 };
+}
+
+export function addUsage(total: Usage, more: Usage): void {
+  for (const name of Object.keys(total) as (keyof Usage)[]) total[name] += more[name];
+}

@@ -1,0 +1,44 @@
+// The shape that chat templates, remote endpoints and exported files all take.
+
+import type { ToolCall, ToolDefinition } from "./calls";
+import type { JsonObject } from "./json";
+import type { PromptMessage } from "./messages";
+
+export type OpenAICall = { id: string; type: "function"; function: { name: string; arguments: string } };
+
+export type OpenAIMessage = {
+  role: string;
+  content: string;
+  reasoning_content?: string;
+  tool_calls?: OpenAICall[];
+  tool_call_id?: string;
+};
+
+export function toOpenAICall({ id, name, arguments: text }: ToolCall): OpenAICall {
+  return { id, type: "function", function: { name, arguments: text } };
+}
+
+export function toOpenAIMessage({ role, content, reasoning, toolCalls, toolCallId }: PromptMessage): OpenAIMessage {
+  return {
+    role,
+    content,
+    ...(reasoning && { reasoning_content: reasoning }),
+    ...(toolCalls && { tool_calls: toolCalls.map(toOpenAICall) }),
+    ...(toolCallId !== undefined && { tool_call_id: toolCallId }),
+  };
+}
+
+/** A conversation's system prompt and current branch as a plain OpenAI-style array. */
+export function toOpenAIMessages({
+  system,
+  messages,
+}: {
+  system?: string;
+  messages: readonly PromptMessage[];
+}): OpenAIMessage[] {
+  return [...(system === undefined ? [] : [{ role: "system", content: system }]), ...messages.map(toOpenAIMessage)];
+}
+
+export function toOpenAITool({ name, description, parameters }: ToolDefinition): JsonObject {
+  return { type: "function", function: { name, description, parameters } };
+}

@@ -1,0 +1,118 @@
+import { digest } from "../../core/digest";
+import { KvchatError, throwIfAborted } from "../../core/errors";
+import {
+  expectBoolean,
+  expectFunction,
+  expectInteger,
+  expectOptions,
+  expectSignal,
+  expectString,
+} from "../../core/expect";
+import { BlobTier } from "../../kv/blobs/blob-tier";
+import { fingerprinter } from "../../kv/fingerprint";
+import { SPARE_SEQUENCES } from "../../kv/memory";
+import { SEGMENT_TOKENS } from "../../kv/prefix-cache";
+import { ChatTemplate } from "../../llama/chat-template";
+import { Context } from "../../llama/context";
+import type { ContextOptions } from "../../llama/context-options";
+import { Model, type ModelOptions } from "../../llama/model";
+import { resolveModel } from "../../models/resolve";
+import { HistoryDrafter } from "../../scheduler/history-drafter";
+import { ModelDrafter } from "../../scheduler/model-drafter";
+import { type Drafter, MAX_GUESSES } from "../../scheduler/speculator";
+import { type EngineOptions, engineOptionNames, readCacheOptions } from "./engine-options";
+import { LocalEngine } from "./local-engine";
+
+const DEFAULT_CONTEXT_SIZE = 4096;
+const MAX_PARALLEL = 256 - SPARE_SEQUENCES - MAX_GUESSES;
+
+/**
+ * Loads a GGUF file, or `hf:owner/repo[:quant]` from Hugging Face.
+ *
+ * @example
+ * const engine = await loadEngine("model.gguf", { contextSize: 8192 });
+ */
+export async function loadEngine(source: string, options: EngineOptions = {}): Promise<LocalEngine> {
+  const {
+    gpu,
+    gpuLayers,
+    adapters,
+    mmap,
+    logger,
+    speculation = true,
+  } = expectOptions(options, "the engine options", engineOptionNames);
+  const signal = expectSignal(options.signal);
+  const onProgress = expectFunction(options.onProgress ?? (() => {}), "onProgress");
+  const maxQueue = expectInteger(options.maxQueue ?? 1024, "maxQueue", 0);
+  const { memoryBytes, blobs } = readCacheOptions(options.cache);
+  const draftSource =
+    typeof speculation === "object" ? expectOptions(speculation, "speculation", ["draftModel"]).draftModel : undefined;
+  if (draftSource === undefined) expectBoolean(speculation, "speculation");
+
+  const loaded: { dispose(): Promise<void> }[] = [];
+  const load = async (name: string, own: ModelOptions): Promise<Model> => {
+    const path = await resolveModel(expectString(name, "the model"), { onProgress, signal });
+    const onLoad = (fraction: number): void => onProgress({ stage: "load", fraction });
+    const model = await Model.load(path, { gpu, mmap, logger, signal, onProgress: onLoad, ...own });
+    loaded.push(model);
+    if (model.info.generatesText) return model;
+    throw new KvchatError(
+      "INVALID_MODEL",
+      `${path} is not a chat model: ${model.info.description} does not generate text`,
+    );
+  };
+  try {
+    const fitFor = contextOptions(
+      options,
+      expectInteger(options.contextSize ?? DEFAULT_CONTEXT_SIZE, "contextSize", 8),
+    );
+    const model = await load(source, { gpuLayers, adapters, fitFor });
+    const fingerprint = await fingerprinter(model.shards, model.adapters, options.kvType ?? "f16");
+    const template = await ChatTemplate.load(model, options.chatTemplate);
+    const trained = model.info.trainedContextSize;
+    const contextSize = expectInteger(
+      options.contextSize ?? Math.min(DEFAULT_CONTEXT_SIZE, trained),
+      "contextSize",
+      8,
+      trained,
+    );
+    const context = await Context.create(model, contextOptions(options, contextSize));
+    loaded.push(context);
+
+    // A wrong guess must be taken back, which a recurrent state cannot do.
+    const rewinds = model.info.memory === "dense" || model.info.memory === "sliding";
+    if (draftSource !== undefined && !rewinds)
+      throw new KvchatError("UNSUPPORTED", "A model with recurrent layers cannot use a draft model");
+    let drafter: Drafter | undefined = speculation === true && rewinds ? new HistoryDrafter() : undefined;
+    if (draftSource !== undefined)
+      drafter = await ModelDrafter.create(await load(draftSource, { fitFor }), model, context);
+    if (drafter) loaded.push(drafter);
+
+    const identity = blobs && (await fingerprint());
+    const tier = identity && {
+      tier: new BlobTier(blobs, identity),
+      modelName: digest(JSON.stringify(identity)).slice(0, 16),
+    };
+    throwIfAborted(signal, "Loading the model");
+    return new LocalEngine({
+      model,
+      context,
+      template,
+      drafter,
+      blobs: tier,
+      fingerprint,
+      contextSize,
+      maxQueue,
+      memoryBytes,
+    });
+  } catch (error) {
+    for (const part of loaded.reverse()) await part.dispose();
+    throw error;
+  }
+}
+
+function contextOptions({ parallel, poolSize, threads, kvType }: EngineOptions, contextSize: number): ContextOptions {
+  const sequences = expectInteger(parallel ?? 4, "parallel", 1, MAX_PARALLEL) + SPARE_SEQUENCES;
+  const size = expectInteger(poolSize ?? contextSize * (parallel ?? 1), "poolSize", contextSize) + SEGMENT_TOKENS;
+  return { size, sequences, maxOutputs: sequences + MAX_GUESSES, threads, kvType };
+}

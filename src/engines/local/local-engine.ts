@@ -1,0 +1,222 @@
+import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, StateKeeper } from "../../core/engine";
+import { contextOverflow, disposed, KvchatError } from "../../core/errors";
+import { addUsage, emptyUsage, type Generation, type Usage } from "../../core/generation";
+import type { GenerationOptions } from "../../core/generation-options";
+import { keepAlive } from "../../core/lifetime";
+import type { Fingerprint } from "../../core/saved-kv";
+import type { BlobTier } from "../../kv/blobs/blob-tier";
+import { type BlobStats, Persistence } from "../../kv/blobs/persistence";
+import { PrefixCache } from "../../kv/prefix-cache";
+import { Exporter } from "../../kv/transfer";
+import type { ChatTemplate } from "../../llama/chat-template";
+import type { Context } from "../../llama/context";
+import type { Model } from "../../llama/model";
+import { TokenText } from "../../llama/token-text";
+import { Tokenizer } from "../../llama/tokenizer";
+import { type FormattedPrompt, PromptBuilder } from "../../prompt/builder";
+import { countIfOver, countPlain } from "../../prompt/long-text";
+import type { HitCounts } from "../../scheduler/admission";
+import { Job, type JobEnd } from "../../scheduler/job";
+import { Scheduler } from "../../scheduler/scheduler";
+import { type Drafter, Speculator } from "../../scheduler/speculator";
+import { IdleQueue } from "../idle-queue";
+import { type GenerationParts, generateLocally } from "./local-generation";
+import { stateKeeper } from "./state-keeper";
+
+/** The engine owns all of these. */
+export interface EngineParts {
+  model: Model;
+  context: Context;
+  template: ChatTemplate;
+  drafter: Drafter | undefined;
+  blobs: { tier: BlobTier; modelName: string } | undefined;
+  fingerprint(): Promise<Fingerprint>;
+  contextSize: number;
+  maxQueue: number;
+  memoryBytes: number;
+}
+
+export interface EngineStats {
+  hits: HitCounts;
+  /** Sums over all turns. */
+  usage: Usage;
+  /** The KV state in each tier. */
+  bytes: { live: number; memory: number };
+  /** The traffic of the disk or S3 tier, if there is one. */
+  blobs?: BlobStats;
+  liveSequences: number;
+  active: number;
+  queued: number;
+}
+
+/** A model in this process, serving any number of conversations. Made by `loadEngine`. */
+export class LocalEngine implements Engine {
+  readonly contextSize: number;
+  readonly model: Model;
+  readonly tokenizer: Tokenizer;
+  readonly state: StateKeeper;
+  readonly #parts: EngineParts;
+  readonly #generation: GenerationParts;
+  readonly #builder: PromptBuilder;
+  readonly #cache: PrefixCache;
+  readonly #scheduler: Scheduler;
+  readonly #persistence: Persistence | undefined;
+  readonly #idleQueue: IdleQueue;
+  /** A request is measured and then generated from; this saves building it twice. */
+  readonly #prompts = new WeakMap<PromptRequest, Promise<FormattedPrompt>>();
+  readonly #turns = new Set<Promise<unknown>>();
+  readonly #usage = emptyUsage();
+  #liveBytes = 0;
+  #disposal: Promise<void> | undefined;
+
+  constructor(parts: EngineParts) {
+    const { model, context, contextSize, drafter, blobs } = parts;
+    this.#parts = parts;
+    this.contextSize = contextSize;
+    this.model = model;
+    this.tokenizer = new Tokenizer(model);
+    const tokenText = new TokenText(this.tokenizer);
+    this.#builder = new PromptBuilder(parts.template, tokenText);
+    this.#cache = new PrefixCache(
+      context,
+      { kind: model.info.memory, slidingWindow: model.info.slidingWindow },
+      parts.memoryBytes,
+    );
+    this.#scheduler = new Scheduler(context, this.#cache, drafter && new Speculator(drafter));
+    this.#idleQueue = new IdleQueue(this.#cache.capacity, () => this.#untilQuiet());
+    const exporter = new Exporter(this.#cache, this.#scheduler);
+    const build = this.#build.bind(this);
+    this.#persistence = blobs && new Persistence(blobs.tier, blobs.modelName, exporter);
+    this.state = stateKeeper(build, exporter, parts.fingerprint, this.#persistence);
+    const encodePrefix = (text: string): Promise<Int32Array> => this.#builder.encodePlain(text, true);
+    this.#generation = { model, tokenText, contextSize, build, encodePrefix, run: this.#run.bind(this) };
+  }
+
+  async countTokens(text: string): Promise<number> {
+    this.#noteRequest();
+    return countPlain(this.#builder, text);
+  }
+
+  async measure(request: PromptRequest): Promise<number> {
+    return (await this.#countIfHopeless(request)) ?? (await this.#build(request)).tokens.length;
+  }
+
+  async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
+    const { maxQueue } = this.#parts;
+    if (this.#turns.size >= this.#cache.capacity + maxQueue) {
+      throw new KvchatError("QUEUE_FULL", `${maxQueue} turns are already waiting. Retry later or raise maxQueue.`);
+    }
+    this.#persistence?.noteTurn(request);
+    const turn = this.#countIfHopeless(request).then((tokens) => {
+      if (tokens !== undefined) throw contextOverflow("The prompt", tokens, this.contextSize);
+      return generateLocally(this.#generation, request, options, hooks);
+    });
+    this.#turns.add(turn);
+    try {
+      const generation = await turn;
+      addUsage(this.#usage, generation.usage);
+      return generation;
+    } finally {
+      this.#turns.delete(turn);
+    }
+  }
+
+  async prepare(request: PromptRequest, { signal, background }: PrepareOptions): Promise<void> {
+    if ((await this.#countIfHopeless(request)) !== undefined) return;
+    // The last word's tokens change as it is typed, and this memory cannot take a token back.
+    const draft = this.#cache.needsCheckpoints && request.draft ? withoutLastWord(request.draft) : request.draft;
+    const { format: _format, ...prompt } = await this.#build(draft === request.draft ? request : { ...request, draft });
+    if (prompt.tokens.length >= this.contextSize || signal.aborted) return;
+    await this.#run(request, new Job(prompt, { owner: request.owner, background }), signal);
+  }
+
+  whenIdle(task: () => Promise<void>, signal: AbortSignal): void {
+    if (!this.#disposal) this.#idleQueue.add(task, signal);
+  }
+
+  async idle(): Promise<void> {
+    do await keepAlive(Promise.all([this.#untilQuiet(), this.#idleQueue.drained(), this.#persistence?.drained()]));
+    while (this.#turns.size > 0 || this.#scheduler.running || this.#idleQueue.running || this.#persistence?.writing);
+  }
+
+  /** While the engine is busy, `bytes.live` is as of the previous call. */
+  stats(): EngineStats {
+    this.#requireOpen();
+    const readLiveBytes = (): void => {
+      this.#liveBytes = this.#cache.liveSequences > 0 ? this.#parts.context.usedBytes() : 0;
+    };
+    if (this.#scheduler.running) this.#scheduler.betweenSteps(readLiveBytes).catch(() => {});
+    else readLiveBytes();
+    const { hits, active, waiting } = this.#scheduler.admission;
+    return {
+      hits: { ...hits },
+      usage: { ...this.#usage },
+      bytes: { live: this.#liveBytes, memory: this.#cache.ram.bytes },
+      ...(this.#persistence && { blobs: this.#persistence.stats }),
+      liveSequences: this.#cache.liveSequences,
+      active: active.filter((job) => !job.ended).length,
+      queued: waiting,
+    };
+  }
+
+  /** Fails unfinished turns with `DISPOSED`, finishes writing segments, and frees the model. */
+  dispose(): Promise<void> {
+    this.#disposal ??= (async () => {
+      this.#idleQueue.clear();
+      await this.#scheduler.stop(disposed());
+      await this.#persistence?.close();
+      await this.#scheduler.drained();
+      this.#cache.ram.clear();
+      for (const part of [this.#parts.drafter, this.#parts.context, this.model]) await part?.dispose();
+    })();
+    return this.#disposal;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
+  async #run(request: PromptRequest, job: Job, signal: AbortSignal | undefined): Promise<JobEnd> {
+    const persistence = this.#persistence;
+    const held = persistence ? this.#cache.heldLength(job.known) : Infinity;
+    if (held < job.contents.knownLength && !job.options.background) {
+      await persistence?.load(request, job.known, held, this.#scheduler.pacer.estimate(job.length - held), signal);
+    }
+    this.#requireOpen();
+    const end = await this.#scheduler.run(job, signal);
+    // A draft is not yet part of the conversation, and may never be.
+    if (!request.draft && job.evaluatedTokens > 0) persistence?.store(request, job.known);
+    return end;
+  }
+
+  #build(request: PromptRequest): Promise<FormattedPrompt> {
+    this.#noteRequest();
+    const prompt = this.#prompts.get(request) ?? this.#builder.build(request);
+    this.#prompts.set(request, prompt);
+    return prompt;
+  }
+
+  async #countIfHopeless(request: PromptRequest): Promise<number | undefined> {
+    this.#noteRequest();
+    return countIfOver(this.#builder, request, 2 * this.contextSize);
+  }
+
+  async #untilQuiet(): Promise<void> {
+    while (this.#turns.size > 0 || this.#scheduler.running) {
+      await Promise.allSettled([...this.#turns, this.#scheduler.drained()]);
+    }
+  }
+
+  #requireOpen(): void {
+    if (this.#disposal) throw disposed();
+  }
+
+  #noteRequest(): void {
+    this.#requireOpen();
+    this.#idleQueue.disturb();
+  }
+}
+
+function withoutLastWord(text: string): string {
+  return text.slice(0, Math.max(0, text.lastIndexOf(" "))).trimEnd();
+}

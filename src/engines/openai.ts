@@ -1,0 +1,201 @@
+import { newCallId, readToolCall } from "../core/calls";
+import type { Engine, GenerationHooks, PromptRequest } from "../core/engine";
+import { KvchatError } from "../core/errors";
+import { expectFunction, expectInteger, expectOptions, expectString } from "../core/expect";
+import { emptyUsage, type Generation, type StopReason, type TokenLogprob } from "../core/generation";
+import type { GenerationOptions } from "../core/generation-options";
+import type { JsonObject } from "../core/json";
+import { toOpenAIMessages, toOpenAITool } from "../core/openai-shape";
+import { StatelessEngine } from "./stateless";
+
+/** An instance of the official `openai` client. */
+export interface OpenAIClient {
+  chat: { completions: { create(body: never, options: { signal: AbortSignal }): PromiseLike<unknown> } };
+}
+
+export interface OpenAIEngineOptions {
+  model: string;
+  /** The model's window, which the protocol has no way to ask for. */
+  contextSize: number;
+  /** For window policies. Default: an estimate of one token for every three bytes. */
+  countTokens?: (text: string) => number | Promise<number>;
+}
+
+interface Logprob {
+  token: string;
+  logprob: number;
+}
+
+interface Chunk {
+  choices: {
+    delta?: {
+      content?: string | null;
+      reasoning_content?: string | null;
+      reasoning?: string | null;
+      tool_calls?: { index?: number; id?: string; function?: { name?: string; arguments?: string } }[];
+    };
+    logprobs?: { content: (Logprob & { top_logprobs: Logprob[] })[] | null } | null;
+    finish_reason?: string | null;
+  }[];
+  usage?: {
+    prompt_tokens: number;
+    completion_tokens: number;
+    prompt_tokens_details?: { cached_tokens?: number };
+  } | null;
+}
+
+/** OpenAI's own names, then those that llama-server and others add. An endpoint refuses what it lacks. */
+const PARAMETERS: Partial<Record<keyof GenerationOptions, string>> = {
+  temperature: "temperature",
+  topP: "top_p",
+  seed: "seed",
+  stop: "stop",
+  maxTokens: "max_completion_tokens",
+  frequencyPenalty: "frequency_penalty",
+  presencePenalty: "presence_penalty",
+  logprobs: "top_logprobs",
+  topK: "top_k",
+  minP: "min_p",
+  repeatPenalty: "repeat_penalty",
+  grammar: "grammar",
+};
+
+/**
+ * A remote model behind any OpenAI-compatible endpoint. Usage is what the endpoint reports.
+ *
+ * @example
+ * const engine = openaiEngine(new OpenAI(), { model: "gpt-4.1-mini", contextSize: 128_000 });
+ */
+export function openaiEngine(client: OpenAIClient, options: OpenAIEngineOptions): Engine {
+  expectFunction(client?.chat?.completions?.create, "the client's chat.completions.create");
+  const { model, contextSize, countTokens } = expectOptions(options, "openaiEngine's options", [
+    "model",
+    "contextSize",
+    "countTokens",
+  ]);
+  const count = expectFunction(countTokens ?? ((text) => Math.ceil(Buffer.byteLength(text) / 3)), "countTokens");
+  return new OpenAIEngine(
+    client,
+    expectString(model, "model"),
+    expectInteger(contextSize, "contextSize", 8),
+    async (text) => count(text),
+  );
+}
+
+class OpenAIEngine extends StatelessEngine {
+  constructor(
+    private readonly client: OpenAIClient,
+    private readonly model: string,
+    contextSize: number,
+    countTokens: (text: string) => Promise<number>,
+  ) {
+    super(contextSize, countTokens);
+  }
+
+  protected async reply(
+    request: PromptRequest,
+    options: GenerationOptions & { signal: AbortSignal },
+    { onEvent }: GenerationHooks,
+  ): Promise<Generation> {
+    const { signal } = options;
+    const body = {
+      model: this.model,
+      stream: true,
+      stream_options: { include_usage: true },
+      ...promptFields(request),
+      ...optionFields(options),
+    };
+    const generation: Generation = { text: "", stopReason: "aborted", usage: emptyUsage() };
+    const calls: { id: string; name: string; arguments: string }[] = [];
+    const logprobs: TokenLogprob[] = [];
+    let finish: string | undefined;
+    try {
+      const stream = (await this.client.chat.completions.create(body as never, { signal })) as AsyncIterable<Chunk>;
+      for await (const { choices, usage } of stream) {
+        const { delta = {}, logprobs: chances, finish_reason } = choices[0] ?? {};
+        const parts = { reasoning: delta.reasoning_content ?? delta.reasoning, text: delta.content };
+        if (parts.reasoning || parts.text || delta.tool_calls) generation.lastTokenAt = performance.now();
+        generation.firstTokenAt ??= generation.lastTokenAt;
+        for (const type of ["reasoning", "text"] as const) {
+          if (!parts[type]) continue;
+          generation[type] = (generation[type] ?? "") + parts[type];
+          onEvent?.({ type, text: parts[type] });
+        }
+        for (const { id, index = calls.length - (id ? 0 : 1), function: piece } of delta.tool_calls ?? []) {
+          calls[index] ??= { id: id || newCallId(), name: piece?.name ?? "", arguments: "" };
+          calls[index].arguments += piece?.arguments ?? "";
+        }
+        const renamed = ({ token, logprob }: Logprob): Omit<TokenLogprob, "top"> => ({ text: token, logprob });
+        for (const entry of chances?.content ?? [])
+          logprobs.push({ ...renamed(entry), top: entry.top_logprobs.map(renamed) });
+        finish = finish_reason ?? finish;
+        if (!usage) continue;
+        const [promptTokens, cachedTokens] = [usage.prompt_tokens, usage.prompt_tokens_details?.cached_tokens ?? 0];
+        generation.usage = {
+          promptTokens,
+          cachedTokens,
+          evaluatedTokens: promptTokens - cachedTokens,
+          generatedTokens: usage.completion_tokens,
+        };
+      }
+      if (finish === undefined) throw new Error("the stream ended before the reply did");
+      generation.stopReason = stopReasonOf(finish, calls.length, options);
+      if (generation.stopReason === "toolCalls") generation.toolCalls = calls.filter(Boolean).map(readToolCall);
+    } catch (cause) {
+      if (!signal.aborted) throw remoteFailure(cause as Error);
+    }
+    for (const call of generation.toolCalls ?? []) onEvent?.({ type: "toolCall", call });
+    return { ...generation, ...(options.logprobs !== undefined && { logprobs }) };
+  }
+}
+
+function promptFields({
+  tools = [],
+  toolChoice,
+  schema,
+  reasoning,
+  parallelCalls,
+  ...request
+}: PromptRequest): JsonObject {
+  const choice = typeof toolChoice === "object" ? { type: "function", function: toolChoice } : toolChoice;
+  return {
+    messages: toOpenAIMessages(request),
+    ...(tools.length > 0 && {
+      tools: tools.map(toOpenAITool),
+      tool_choice: choice,
+      parallel_tool_calls: parallelCalls,
+    }),
+    ...(schema && { response_format: { type: "json_schema", json_schema: { name: "reply", schema } } }),
+    ...(reasoning === false && { reasoning_effort: "none" }),
+  };
+}
+
+function optionFields({ signal: _signal, logitBias, ...options }: GenerationOptions): Record<string, unknown> {
+  const fields: Record<string, unknown> = options.logprobs === undefined ? {} : { logprobs: true };
+  if (logitBias)
+    fields.logit_bias = Object.fromEntries(
+      Object.entries(logitBias).map(([token, bias]) => [token, Math.max(-100, bias)]),
+    );
+  for (const [name, value] of Object.entries(options)) {
+    const parameter = PARAMETERS[name as keyof GenerationOptions];
+    if (value === undefined) continue;
+    if (parameter === undefined)
+      throw new KvchatError("UNSUPPORTED", `openaiEngine has no way to send the option "${name}"`);
+    fields[parameter] = value;
+  }
+  return fields;
+}
+
+function stopReasonOf(finish: string, calls: number, { maxTokens }: GenerationOptions): StopReason {
+  if (finish === "length") return maxTokens === undefined ? "contextFull" : "maxTokens";
+  if (finish === "content_filter") throw new Error("it filtered the reply");
+  if (finish === "tool_calls" && calls === 0) throw new Error("it announced tool calls and sent none");
+  return calls > 0 ? "toolCalls" : "end";
+}
+
+function remoteFailure(cause: Error & { code?: unknown; type?: unknown }): KvchatError {
+  const overflows = cause.code === "context_length_exceeded" || cause.type === "exceed_context_size_error";
+  return new KvchatError(overflows ? "CONTEXT_OVERFLOW" : "REMOTE_FAILED", `The endpoint failed: ${cause.message}`, {
+    cause,
+  });
+}

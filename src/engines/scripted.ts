@@ -1,0 +1,102 @@
+import { setImmediate } from "node:timers/promises";
+import { newCallId, readToolCall } from "../core/calls";
+import type { GenerationHooks, PromptRequest } from "../core/engine";
+import { KvchatError } from "../core/errors";
+import { expectArray, expectInteger, expectObject, expectOptions } from "../core/expect";
+import type { Generation } from "../core/generation";
+import type { GenerationOptions } from "../core/generation-options";
+import { stopStringsOf } from "../core/generation-options";
+import type { JsonObject } from "../core/json";
+import { StopStrings } from "../output/stop-strings";
+import { StatelessEngine } from "./stateless";
+
+export interface RecordedRequest extends PromptRequest {
+  options: GenerationOptions;
+}
+
+type Canned =
+  string | Error | { text?: string; reasoning?: string; toolCalls?: { name: string; arguments?: JsonObject }[] };
+/** An error is thrown; a function is asked when its turn comes. */
+export type ScriptedReply = Canned | ((request: RecordedRequest) => Canned | Promise<Canned>);
+
+/** Gives canned replies in order, a word at a time, and counts a token for each word. */
+export class ScriptedEngine extends StatelessEngine {
+  /** Every request for a reply so far. */
+  readonly requests: RecordedRequest[] = [];
+
+  constructor(
+    private readonly replies: readonly ScriptedReply[],
+    contextSize: number,
+  ) {
+    super(contextSize, async (text) => wordsOf(text).length);
+  }
+
+  protected async reply(
+    request: PromptRequest,
+    options: GenerationOptions,
+    { onEvent }: GenerationHooks,
+  ): Promise<Generation> {
+    const recorded = { ...request, options };
+    const next = this.replies[this.requests.push(recorded) - 1];
+    if (next === undefined)
+      throw new KvchatError("NOT_FOUND", `The script has ${this.replies.length} replies, and all are used`);
+    const canned = typeof next === "function" ? await next(recorded) : next;
+    if (canned instanceof Error) throw canned;
+    const {
+      text = "",
+      reasoning = "",
+      toolCalls = [],
+    } = typeof canned === "string" ? { text: canned } : expectObject(canned, "a scripted reply");
+
+    const promptTokens = await this.measure(request);
+    const usage = { promptTokens, cachedTokens: 0, evaluatedTokens: promptTokens, generatedTokens: 0 };
+    const generation: Generation = { text: "", stopReason: "end", usage };
+    const stops = new StopStrings(stopStringsOf(options));
+    const write = (type: "text" | "reasoning", piece: string): void => {
+      if (piece === "") return;
+      generation[type] = (generation[type] ?? "") + piece;
+      onEvent?.({ type, text: piece });
+    };
+    write("text", options.prefix ?? "");
+    const words = [
+      ...wordsOf(reasoning).map((word) => ["reasoning", word] as const),
+      ...wordsOf(text).map((word) => ["text", word] as const),
+    ];
+    for (const [type, word] of words) {
+      await setImmediate();
+      if (options.signal?.aborted) generation.stopReason = "aborted";
+      else if (usage.generatedTokens === options.maxTokens) generation.stopReason = "maxTokens";
+      if (generation.stopReason !== "end") break;
+      usage.generatedTokens++;
+      generation.lastTokenAt = performance.now();
+      generation.firstTokenAt ??= generation.lastTokenAt;
+      write(type, type === "text" ? stops.push(word) : word);
+      if (stops.stopped) return { ...generation, stopReason: "stopString" };
+    }
+    write("text", stops.flush());
+    if (toolCalls.length === 0 || generation.stopReason !== "end") return generation;
+    const calls = toolCalls.map(({ name, arguments: given = {} }) =>
+      readToolCall({ id: newCallId(), name, arguments: JSON.stringify(given) }),
+    );
+    for (const call of calls) onEvent?.({ type: "toolCall", call });
+    return { ...generation, toolCalls: calls, stopReason: "toolCalls" };
+  }
+}
+
+/**
+ * An engine for your own tests. It loads no addon and no model.
+ *
+ * @example
+ * const engine = scriptedEngine([{ toolCalls: [{ name: "status", arguments: { order: 1 } }] }, "It has shipped."]);
+ */
+export function scriptedEngine(
+  replies: readonly ScriptedReply[],
+  options: { contextSize?: number } = {},
+): ScriptedEngine {
+  const { contextSize = 4096 } = expectOptions(options, "scriptedEngine's options", ["contextSize"]);
+  return new ScriptedEngine([...expectArray(replies, "replies")], expectInteger(contextSize, "contextSize", 8));
+}
+
+function wordsOf(text: string): string[] {
+  return text === "" ? [] : text.split(/(?<=\S)(?=\s)/);
+}

@@ -1,0 +1,34 @@
+import { open, readdir, rm, rmdir, stat } from "node:fs/promises";
+import { dirname, join, resolve } from "node:path";
+import { ifMissing, readRange, withFile, writeAll, writeAtomically } from "../../core/files";
+import type { BlobInfo, BlobStore } from "./blob-store";
+
+/** Blobs as files. Each appears by rename and never changes, so processes can share the folder without locks. */
+export function folderBlobs(path: string, maxBytes: number): BlobStore {
+  const root = resolve(path);
+  const names = async (folder: string): Promise<string[]> => (await readdir(join(root, folder)).catch(ifMissing)) ?? [];
+  const listFolder = async (folder: string): Promise<BlobInfo[]> => {
+    const describe = async (name: string): Promise<BlobInfo[]> => {
+      const info = await stat(join(root, folder, name)).catch(ifMissing);
+      return info ? [{ key: `${folder}/${name}`, bytes: info.size, modifiedAt: info.mtimeMs }] : [];
+    };
+    return (await Promise.all((await names(folder)).map(describe))).flat();
+  };
+  return {
+    maxBytes,
+    async list(folder) {
+      if (folder !== undefined) return listFolder(folder);
+      const all: BlobInfo[] = [];
+      for (const name of await names("")) if (/^[0-9a-f]{32}$/.test(name)) all.push(...(await listFolder(name)));
+      return all;
+    },
+    get: (key) => withFile(open(join(root, key)), async (file) => readRange(file, 0, (await file.stat()).size)),
+    put: (key, parts) =>
+      writeAtomically(join(root, key), (file) => writeAll(file, parts), { secret: true, durable: false }),
+    async delete(keys) {
+      await Promise.all(keys.map((key) => rm(join(root, key), { force: true })));
+      // This fails, as it should, while the folder still holds something.
+      for (const folder of new Set(keys.map(dirname))) await rmdir(join(root, folder)).catch(() => {});
+    },
+  };
+}

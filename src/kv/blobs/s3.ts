@@ -1,0 +1,61 @@
+import {
+  DeleteObjectCommand,
+  GetObjectCommand,
+  PutObjectCommand,
+  paginateListObjectsV2,
+  type S3Client,
+} from "@aws-sdk/client-s3";
+import { expectFunction, expectNumber, expectOptions, expectString } from "../../core/expect";
+import type { BlobInfo, BlobStore } from "./blob-store";
+
+export interface S3CacheOptions {
+  bucket: string;
+  /** Default `"kvchat/"`. */
+  prefix?: string;
+  /** Default 100 GiB. `Infinity` leaves expiry to the bucket's lifecycle rules, and never lists the whole prefix. */
+  maxBytes?: number;
+}
+
+const DELETE_BATCH = 16;
+
+/**
+ * KV segments on S3-compatible storage, so that any machine can resume a conversation warm.
+ *
+ * @example
+ * await loadEngine("model.gguf", { cache: { blobs: s3Cache(new S3Client(), { bucket: "chats" }) } });
+ */
+export function s3Cache(client: S3Client, options: S3CacheOptions): BlobStore {
+  expectFunction(client?.send, "an S3Client's send");
+  const {
+    bucket,
+    prefix = "kvchat/",
+    maxBytes = 100 * 2 ** 30,
+  } = expectOptions(options, "s3Cache's options", ["bucket", "prefix", "maxBytes"]);
+  const Bucket = expectString(bucket, "bucket");
+  const at = (key: string): { Bucket: string; Key: string } => ({ Bucket, Key: expectString(prefix, "prefix") + key });
+  return {
+    maxBytes: expectNumber(maxBytes, "maxBytes", 0, Infinity),
+    async list(folder, abortSignal) {
+      const found: BlobInfo[] = [];
+      const input = { Bucket, Prefix: folder === undefined ? prefix : `${prefix}${folder}/` };
+      for await (const { Contents = [] } of paginateListObjectsV2({ client }, input, { abortSignal })) {
+        for (const { Key, Size, LastModified } of Contents) {
+          found.push({ key: Key!.slice(prefix.length), bytes: Size!, modifiedAt: LastModified!.getTime() });
+        }
+      }
+      return found;
+    },
+    async get(key, abortSignal) {
+      return (await client.send(new GetObjectCommand(at(key)), { abortSignal })).Body!.transformToByteArray();
+    },
+    async put(key, parts, abortSignal) {
+      await client.send(new PutObjectCommand({ ...at(key), Body: Buffer.concat(parts) }), { abortSignal });
+    },
+    async delete(keys, abortSignal) {
+      for (let first = 0; first < keys.length; first += DELETE_BATCH) {
+        const batch = keys.slice(first, first + DELETE_BATCH);
+        await Promise.all(batch.map((key) => client.send(new DeleteObjectCommand(at(key)), { abortSignal })));
+      }
+    },
+  };
+}

@@ -1,0 +1,70 @@
+import { createHash } from "node:crypto";
+import { createReadStream } from "node:fs";
+import { readFile, realpath, stat } from "node:fs/promises";
+import { homedir } from "node:os";
+import { join } from "node:path";
+import { digest } from "../core/digest";
+import { KvchatError } from "../core/errors";
+import { writeAtomically } from "../core/files";
+import type { Fingerprint } from "../core/saved-kv";
+import type { KvType } from "../llama/context-options";
+import type { LoraAdapter } from "../llama/model";
+
+/** llama.cpp's sequence state has no version of its own, so this is the git tree in vendor/pin.json. */
+export const STATE_FORMAT = "1a2271a5bca9add580b7f942c71f7bb5e7cd030f";
+
+/**
+ * Notes the files as they are now, and returns a function that hashes them on first use. Every byte
+ * counts, since a fine-tune may change few; each file's hash is remembered until the file changes.
+ */
+export async function fingerprinter(
+  shards: readonly string[],
+  adapters: readonly Required<LoraAdapter>[],
+  kvType: KvType,
+): Promise<() => Promise<Fingerprint>> {
+  const [weights, tunings] = await Promise.all(
+    [shards, adapters.map(({ path }) => path)].map((paths) => Promise.all(paths.map(identify))),
+  );
+  const compute = async (): Promise<Fingerprint> => {
+    const hashes = await Promise.all(tunings!.map(hashOf));
+    return {
+      weights: digest(...(await Promise.all(weights!.map(hashOf)))),
+      adapters: hashes.map((hash, index) => `${hash.slice(0, 32)}*${adapters[index]!.scale}`).join(),
+      stateFormat: STATE_FORMAT,
+      kvType,
+    };
+  };
+  let result: Promise<Fingerprint> | undefined;
+  return () => {
+    result ??= compute().catch((error) => {
+      result = undefined;
+      throw error;
+    });
+    return result;
+  };
+}
+
+interface FileIdentity {
+  path: string;
+  stamp: string;
+}
+
+async function identify(given: string): Promise<FileIdentity> {
+  const path = await realpath(given);
+  const { size, ino, mtimeNs, ctimeNs } = await stat(path, { bigint: true });
+  return { path, stamp: digest([path, size, ino, mtimeNs, ctimeNs].join()) };
+}
+
+async function hashOf({ path, stamp }: FileIdentity): Promise<string> {
+  const note = join(process.env.XDG_CACHE_HOME || join(homedir(), ".cache"), "kvchat/fingerprints", stamp);
+  const known = await readFile(note, "utf8").catch(() => "");
+  if (/^[0-9a-f]{64}$/.test(known)) return known;
+  const hash = createHash("sha256");
+  for await (const chunk of createReadStream(path, { highWaterMark: 2 ** 21 })) hash.update(chunk);
+  if ((await identify(path)).stamp !== stamp)
+    throw new KvchatError("INVALID_MODEL", `${path} has changed since it was loaded`);
+  const hex = hash.digest("hex");
+  // Without a writable cache folder, the file is simply read again next time.
+  await writeAtomically(note, (file) => file.writeFile(hex), { durable: false }).catch(() => {});
+  return hex;
+}

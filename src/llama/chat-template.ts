@@ -1,0 +1,102 @@
+import type { ReplyFormat, TemplateHandle } from "../../binding/addon";
+import { addon } from "../../binding/load";
+import { KvchatError } from "../core/errors";
+import { expectString, invalid } from "../core/expect";
+import type { JsonObject } from "../core/json";
+import type { OpenAIMessage } from "../core/openai-shape";
+import type { Model } from "./model";
+
+export type { ReplyFormat };
+
+export interface TemplateInput {
+  /** In OpenAI's format. */
+  messages: JsonObject[];
+  tools?: JsonObject[];
+  toolChoice?: "auto" | "required" | "none";
+  /** A JSON Schema for the reply. */
+  schema?: JsonObject;
+  thinking?: boolean;
+  parallelCalls?: boolean;
+  /** What the template takes for now, in milliseconds since 1970. */
+  time: number;
+}
+
+export interface Rendering extends ReplyFormat {
+  prompt: string;
+}
+
+const CLOCK_CALL = /strftime_now\(\s*(["'])(.*?)\1\s*\)/g;
+/** The variables that llama.cpp fills from the clock. */
+const CLOCK_VARIABLES = { date_string: "%d %b %Y", datetime: "%b %d %Y" };
+
+/** A model's chat template, run by llama.cpp on a clock that the caller sets. */
+export class ChatTemplate {
+  readonly #hasTools: boolean;
+  readonly #parallelCalls: boolean;
+
+  private constructor(
+    private readonly native: TemplateHandle,
+    private readonly timeFormats: Record<string, string>,
+  ) {
+    const capabilities = JSON.parse(addon().templateCapabilities(native));
+    this.#hasTools = capabilities.supports_tools && capabilities.supports_tool_calls;
+    this.#parallelCalls = capabilities.supports_parallel_tool_calls;
+  }
+
+  /** `override` is a name built into llama.cpp, or Jinja text. */
+  static async load(model: Model, override: string | undefined): Promise<ChatTemplate> {
+    const names = addon().templateBuiltInNames();
+    const given = override ?? model.info.metadata["tokenizer.chat_template"];
+    if (given === undefined) {
+      throw new KvchatError(
+        "INVALID_MODEL",
+        "The model has no chat template, so it may not be a chat model. If it is one, set the chatTemplate " +
+          `option to its Jinja text or to one of: ${names.join(", ")}`,
+      );
+    }
+    const text = expectString(given, "chatTemplate", 2 ** 20).replace(/^\uFEFF/, "");
+    const name = text.trim().toLowerCase();
+    if (names.includes(name)) return new ChatTemplate(await addon().templateCreate(model.handle, name, false), {});
+    if (!/\{[{%]/.test(text)) throw invalid(`Jinja text or one of ${names.join(", ")}`, "chatTemplate", text);
+
+    // A template that read the real clock would change the prefix at midnight.
+    const timeFormats: Record<string, string> = { ...CLOCK_VARIABLES };
+    const source = text.replace(CLOCK_CALL, (call, _quote, format, offset) => {
+      timeFormats[`kvchat_time_${offset}`] = format;
+      return `(kvchat_time_${offset} if kvchat_time_${offset} is defined else ${call})`;
+    });
+    return new ChatTemplate(await addon().templateCreate(model.handle, source, true), timeFormats);
+  }
+
+  async render({ time, ...input }: TemplateInput): Promise<Rendering> {
+    const variables = Object.fromEntries(
+      Object.entries(this.timeFormats).map(([name, format]) => [name, addon().formatTime(format, time)]),
+    );
+    const { tools = [], toolChoice = "auto", thinking = true, parallelCalls = true } = input;
+    if (!this.#hasTools && (tools.length > 0 || input.messages.some(({ role }) => role === "tool"))) {
+      throw new KvchatError(
+        "UNSUPPORTED",
+        "The chat template cannot show the model tools and their calls. Use a model that was trained for tools, " +
+          "or set the chatTemplate option to a template that has them.",
+      );
+    }
+    const inputs = {
+      ...input,
+      tools,
+      toolChoice,
+      thinking,
+      parallelCalls: parallelCalls && this.#parallelCalls,
+      variables,
+    };
+    return addon().templateRender(this.native, JSON.stringify(inputs));
+  }
+}
+
+/** Splits a reply's text as its template says. Undefined if the text does not have the template's form. */
+export function parseReply({ handle }: ReplyFormat, text: string, isPartial: boolean): OpenAIMessage | undefined {
+  try {
+    return JSON.parse(addon().parseReply(handle, text, isPartial));
+  } catch {
+    return undefined;
+  }
+}

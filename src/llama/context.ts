@@ -1,0 +1,161 @@
+import { markAsUntransferable } from "node:worker_threads";
+import type { ContextHandle, ContextInfo } from "../../binding/addon";
+import { addon } from "../../binding/load";
+import { expectArray, expectBoolean, expectOptions, invalid } from "../core/expect";
+import { expectTokens, handleOf } from "./arguments";
+import { type ContextOptions, readContextOptions } from "./context-options";
+import type { Model } from "./model";
+import type { Sampler } from "./sampler";
+
+/** Tokens to add at the end of one sequence. */
+export interface Run {
+  sequence: number;
+  tokens: Int32Array;
+  /** Samples the token that follows. */
+  sampler?: Sampler | undefined;
+  /** How many of the last tokens are guesses. The sampler goes on past each one that it confirms. */
+  guessed?: number;
+  /** How many of the last tokens keep their logits. Default: those that the sampler needs. */
+  outputs?: number;
+}
+
+export interface DecodeResult {
+  /**
+   * `"full"`: nothing was added. `"interrupted"`: remove the batch's tokens from its sequences, or clear
+   * them if the model has recurrent layers.
+   */
+  status: "ok" | "full" | "interrupted";
+  /** A token for each run; -1 without a sampler, or when the sampler ruled out every token. */
+  sampled: Int32Array;
+  /** For each run, how many guesses come before its sampled token. Remove the others from the sequence. */
+  confirmed: Int32Array;
+}
+
+const STATUSES = ["ok", "full", "interrupted"] as const;
+
+/**
+ * A KV cache and the threads that compute on it. It does one thing at a time: while a promise is
+ * pending, everything but `interrupt` and `dispose` throws `BUSY`.
+ */
+export class Context implements AsyncDisposable {
+  /** @internal */
+  readonly handle: ContextHandle;
+  readonly info: Readonly<ContextInfo>;
+  readonly #vocabularySize: number;
+  readonly #embeddingSize: number;
+  #disposal: Promise<unknown> | undefined;
+
+  private constructor(native: ContextHandle, vocabularySize: number, embeddingSize: number) {
+    this.handle = native;
+    this.info = Object.freeze(addon().contextDescribe(native));
+    this.#vocabularySize = vocabularySize;
+    this.#embeddingSize = embeddingSize;
+  }
+
+  /** With `threadsOf`, it computes on that context's threads, and the two take turns. */
+  static async create(model: Model, options: ContextOptions = {}, threadsOf?: Context): Promise<Context> {
+    const vocabularySize = addon().tokenizerDescribe(handleOf(model, "Model")).size;
+    const shared = threadsOf === undefined ? undefined : handleOf(threadsOf, "Context");
+    const parameters = { ...readContextOptions(options), ...(threadsOf && { threads: threadsOf.info.threads }) };
+    const native = await addon().contextCreate(model.handle, parameters, shared);
+    return new Context(native, vocabularySize, model.info.embeddingSize);
+  }
+
+  /** Evaluates all runs as one batch and samples from it, off the event loop. */
+  async decode(runs: readonly Run[]): Promise<DecodeResult> {
+    const nativeRuns = Array.from(expectArray(runs, "runs", this.info.sequences), (run) => {
+      const { sequence, tokens, sampler, outputs, guessed = 0 } = expectOptions(run, "a run", RUN_FIELDS);
+      return {
+        sequence,
+        tokens: expectTokens(tokens),
+        sampler: sampler === undefined ? undefined : handleOf(sampler, "Sampler"),
+        guessed,
+        outputs: outputs ?? (sampler ? guessed + 1 : 0),
+      };
+    });
+    const count = nativeRuns.length;
+    const out = new Int32Array(2 * count).fill(-1, 0, count);
+    const status = STATUSES[await addon().decode(this.handle, nativeRuns, out)];
+    return { status, sampled: out.subarray(0, count), confirmed: out.subarray(count) };
+  }
+
+  /** Ends the running `decode` early, on the CPU backend. */
+  interrupt(): void {
+    addon().contextInterrupt(this.handle);
+  }
+
+  /** One row of the last `decode`'s logits; rows count its outputs in order. */
+  logits(row: number = 0, out: Float32Array = new Float32Array(this.#vocabularySize)): Float32Array {
+    addon().logits(this.handle, row, out);
+    return out;
+  }
+
+  /** One vector for the tokens, pooled as the model says, or by their mean. It is not normalised. */
+  async embed(tokens: Int32Array): Promise<Float32Array> {
+    const out = new Float32Array(this.#embeddingSize);
+    await addon().embed(this.handle, expectTokens(tokens), out);
+    return out;
+  }
+
+  /** The position that the sequence's next token will take. */
+  length(sequence: number): number {
+    return addon().sequenceLast(this.handle, sequence) + 1;
+  }
+
+  /** The oldest position still held, which is above 0 behind a sliding window; -1 when empty. */
+  firstPosition(sequence: number): number {
+    return addon().sequenceFirst(this.handle, sequence);
+  }
+
+  /** Removes positions from `from` up to `to`. False when a recurrent state cannot go back. */
+  remove(sequence: number, from: number = 0, to?: number): boolean {
+    return addon().sequenceRemove(this.handle, sequence, from, to);
+  }
+
+  /** Shares cells without copying them. A recurrent state is always shared whole, whatever the range. */
+  copy(source: number, destination: number, from: number = 0, to?: number): void {
+    addon().sequenceCopy(this.handle, source, destination, from, to);
+  }
+
+  /** Moves positions by `delta`, for every sequence that shares those cells. Needs `info.canShift`. */
+  shift(sequence: number, delta: number, from: number = 0, to?: number): void {
+    addon().sequenceShift(this.handle, sequence, delta, from, to);
+  }
+
+  /** The sequence's state. With `partial`, only what cannot be rewound: recurrent and sliding layers. */
+  async save(sequence: number, { partial = false }: { partial?: boolean } = {}): Promise<Uint8Array> {
+    const state = new Uint8Array(addon().sequenceStateSize(this.handle, sequence, expectBoolean(partial, "partial")));
+    await addon().sequenceSave(this.handle, sequence, partial, state);
+    return state;
+  }
+
+  /**
+   * Replaces the sequence, or its `partial` layers, and empties it on failure. llama.cpp checks the
+   * state's shape but not its values or model. `state`'s buffer can no longer be transferred.
+   */
+  async restore(sequence: number, state: Uint8Array, { partial = false }: { partial?: boolean } = {}): Promise<void> {
+    // Another thread reads it, so it must neither shrink nor move.
+    if (!(state instanceof Uint8Array) || (state.buffer as ArrayBuffer).resizable) {
+      throw invalid("a Uint8Array of fixed size", "state", state);
+    }
+    markAsUntransferable(state.buffer);
+    await addon().sequenceRestore(this.handle, sequence, expectBoolean(partial, "partial"), state);
+  }
+
+  /** The bytes of state in use, counting shared cells once. */
+  usedBytes(): number {
+    return addon().contextUsedBytes(this.handle);
+  }
+
+  /** Interrupts a running call, waits for it and frees the cache. */
+  async dispose(): Promise<void> {
+    this.#disposal ??= addon().contextDispose(this.handle);
+    await this.#disposal;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+}
+
+const RUN_FIELDS = ["sequence", "tokens", "sampler", "guessed", "outputs"] as const;

@@ -1,0 +1,36 @@
+import type { Device } from "../../binding/addon";
+import { addon } from "../../binding/load";
+import { KvchatError } from "../core/errors";
+import { expectOneOf } from "../core/expect";
+
+export { addonPath, packageRoot, platformName } from "../../binding/load";
+
+export type Gpu = "cuda" | "metal" | "vulkan";
+export const GPUS: readonly Gpu[] = ["cuda", "metal", "vulkan"];
+
+const BACKEND_NAMES: Record<Gpu, RegExp> = { cuda: /^cuda/i, metal: /^(mtl|metal)/i, vulkan: /^vulkan/i };
+
+/** The devices that this build can compute on. */
+export function devices(): Device[] {
+  return addon().devices();
+}
+
+/** Whether layers go on a GPU. One that is asked for, by kind or by a number of layers, must be there. */
+export function usesGpu(gpu: Gpu | false | undefined, gpuLayers: number | undefined): boolean {
+  if (gpu === false || gpuLayers === 0) return false;
+  const wanted = gpu === undefined ? /./ : BACKEND_NAMES[expectOneOf(gpu, "gpu", GPUS)];
+  if (devices().some(({ isGpu, backend }) => isGpu && wanted.test(backend))) return true;
+  if (gpu === undefined && gpuLayers === undefined) return false;
+  throw new KvchatError(
+    "UNSUPPORTED",
+    `This build of kvchat finds no ${gpu ?? "GPU"} device. Run "npx kvchat build --gpu ${gpu ?? GPUS.join("|")}" ` +
+      'where its toolkit and driver are installed, then check with "npx kvchat doctor".',
+  );
+}
+
+/** The CPU's features as this build uses them, and whether kvchat's own kernels run on it. */
+export function cpuSupport(): { features: string[]; attentionKernel: boolean; matrixKernel: boolean } {
+  const features = addon().cpuFeatures();
+  const has = (feature: string): boolean => features.includes(feature);
+  return { features, attentionKernel: has("AVX2") || has("NEON"), matrixKernel: has("AVX2") && !has("AMX_INT8") };
+}

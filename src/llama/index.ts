@@ -1,0 +1,10 @@
+export type { Device, KvType, MemoryKind, ModelInfo } from "../../binding/addon";
+export { type ErrorCode, KvchatError } from "../core/errors";
+export type { SamplingOptions } from "../core/generation-options";
+export { Context, type DecodeResult, type Run } from "./context";
+export type { ContextOptions } from "./context-options";
+export { devices, type Gpu } from "./devices";
+export { type LoraAdapter, Model, type ModelOptions } from "./model";
+export { Sampler } from "./sampler";
+export { defaultThreads } from "./threads";
+export { type EncodeOptions, Tokenizer } from "./tokenizer";

@@ -1,0 +1,140 @@
+import { type ModelHandle, TokenFlag } from "../../binding/addon";
+import { addon } from "../../binding/load";
+import { expectBoolean, expectInteger, expectOptions, expectString } from "../core/expect";
+import { expectTokens, handleOf } from "./arguments";
+import type { Model } from "./model";
+import { splitForTokenizer } from "./text-pieces";
+
+export interface EncodeOptions {
+  /** Reads spellings such as `<|im_end|>` as control tokens. Never set it for users' text. */
+  parseSpecial?: boolean;
+  /** Adds the start and end tokens that the vocabulary asks for. */
+  addSpecial?: boolean;
+  /** The text follows other text, so SentencePiece must not put a space before it. */
+  continues?: boolean;
+}
+
+export const MAX_TEXT_LENGTH: number = 2 ** 24;
+
+/** Takes SentencePiece's leading space in place of the text, and merges with nothing. */
+const SPACE_CATCHER = "\u0001";
+
+/** A model's vocabulary. */
+export class Tokenizer {
+  readonly size: number;
+  /** The start and end token ids, or -1. */
+  readonly bos: number;
+  readonly eos: number;
+  readonly addsBos: boolean;
+  readonly #model: ModelHandle;
+  readonly #flags: Uint8Array;
+  readonly #opening: number[];
+  readonly #closing: number[];
+  #catcherLength: number | undefined;
+
+  constructor(model: Model) {
+    this.#model = handleOf(model, "Model");
+    const { size, bos, eos, separator, addsBos, addsEos, wordPiece } = addon().tokenizerDescribe(this.#model);
+    this.size = size;
+    this.bos = bos;
+    this.eos = eos;
+    this.addsBos = addsBos && bos >= 0;
+    this.#opening = (addsBos || wordPiece) && bos >= 0 ? [bos] : [];
+    this.#closing = (wordPiece ? [separator] : addsEos ? [eos] : []).filter((token) => token >= 0);
+    this.#flags = new Uint8Array(size);
+    addon().tokenizerClassify(this.#model, this.#flags);
+  }
+
+  /** Holds the event loop; use `encodeAsync` for more than a few thousand characters. */
+  encode(text: string, options: EncodeOptions = {}): Int32Array {
+    const parts = this.#pieces(text, options).map(({ input, skip }) => {
+      const out = bufferFor(input);
+      return out.subarray(skip, addon().tokenizerEncode(this.#model, input, options.parseSpecial ?? false, out));
+    });
+    return this.#join(parts, options);
+  }
+
+  async encodeAsync(text: string, options: EncodeOptions = {}): Promise<Int32Array> {
+    const parts: Int32Array[] = [];
+    for (const { input, skip } of this.#pieces(text, options)) {
+      const out = bufferFor(input);
+      const length = await addon().tokenizerEncodeAsync(this.#model, input, options.parseSpecial ?? false, out);
+      parts.push(out.subarray(skip, length));
+    }
+    return this.#join(parts, options);
+  }
+
+  /** The tokens' bytes, which need not be whole characters. Control tokens are left out unless asked for. */
+  bytes(tokens: Int32Array, showControl: boolean = false): Uint8Array {
+    let length = -8 * expectTokens(tokens).length;
+    for (;;) {
+      const out = new Uint8Array(-length);
+      length = addon().tokenizerPieces(this.#model, tokens, showControl, out);
+      if (length >= 0) return out.subarray(0, length);
+    }
+  }
+
+  decode(tokens: Int32Array, showControl: boolean = false): string {
+    return new TextDecoder("utf-8", { ignoreBOM: true }).decode(this.bytes(tokens, showControl));
+  }
+
+  isControl(token: number): boolean {
+    return this.#has(token, TokenFlag.control);
+  }
+
+  /** Added to the vocabulary as one unit, like `<think>`, but printed as text. */
+  isUserDefined(token: number): boolean {
+    return this.#has(token, TokenFlag.userDefined);
+  }
+
+  endsGeneration(token: number): boolean {
+    return this.#has(token, TokenFlag.endsGeneration);
+  }
+
+  #has(token: number, flag: TokenFlag): boolean {
+    return (this.#flags[expectInteger(token, "token", 0, this.size - 1)]! & flag) !== 0;
+  }
+
+  #pieces(text: string, options: EncodeOptions): { input: string; skip: number }[] {
+    for (const [name, value] of Object.entries(
+      expectOptions(options, "the encode options", ["parseSpecial", "addSpecial", "continues"]),
+    )) {
+      expectBoolean(value ?? false, name);
+    }
+    return splitForTokenizer(expectString(text, "text", MAX_TEXT_LENGTH)).map((piece, index) => {
+      const skip = index > 0 || options.continues ? this.#spaceCatcherLength() : 0;
+      return { input: skip > 0 ? SPACE_CATCHER + piece : piece, skip };
+    });
+  }
+
+  #spaceCatcherLength(): number {
+    this.#catcherLength ??= this.decode(this.encode("a")) === "a" ? 0 : this.encode(SPACE_CATCHER).length;
+    return this.#catcherLength;
+  }
+
+  #join(parts: Int32Array[], { addSpecial }: EncodeOptions): Int32Array {
+    if (addSpecial) return joinTokens([this.#opening, ...parts, this.#closing]);
+    return parts.length === 1 ? parts[0]! : joinTokens(parts);
+  }
+}
+
+/** No tokenizer makes more than a token a byte, and SentencePiece spells a space in three bytes. */
+function bufferFor(text: string): Int32Array {
+  return new Int32Array(3 * text.length + 4);
+}
+
+export function joinTokens(parts: readonly ArrayLike<number>[]): Int32Array {
+  const joined = new Int32Array(parts.reduce((sum, part) => sum + part.length, 0));
+  let offset = 0;
+  for (const part of parts) {
+    joined.set(part, offset);
+    offset += part.length;
+  }
+  return joined;
+}
+
+/** Up to `limit` tokens that followed the last time that the final `matchLength` tokens occurred. */
+export function findContinuation(tokens: Int32Array, matchLength: number, limit: number): Int32Array {
+  const found = new Int32Array(limit);
+  return found.subarray(0, addon().draftFromHistory(tokens, matchLength, found));
+}

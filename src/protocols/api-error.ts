@@ -1,0 +1,47 @@
+import { type ErrorCode, KvchatError } from "../core/errors";
+
+/** An error in OpenAI's shape. */
+export class HttpError extends Error {
+  constructor(
+    readonly status: number,
+    readonly code: string,
+    message: string,
+    readonly param: string | null = null,
+  ) {
+    super(message);
+  }
+
+  static from(error: unknown): HttpError {
+    if (error instanceof HttpError) return error;
+    const known = error instanceof KvchatError ? STATUSES[error.code] : undefined;
+    if (known) return new HttpError(known[0], known[1], (error as Error).message);
+    // Express's body parser marks the errors that are the client's.
+    const { expose, status, message } = error as { expose?: boolean; status: number; message: string };
+    if (expose)
+      return new HttpError(
+        status,
+        status === 413 ? "request_too_large" : "invalid_json",
+        status === 413 ? `The body is over ${MAX_BODY_BYTES} bytes` : message,
+      );
+    console.error(error);
+    return new HttpError(500, "server_error", "The server failed; its log has the reason");
+  }
+
+  get body(): { error: { message: string; type: string; param: string | null; code: string } } {
+    const type =
+      this.status >= 500 ? "server_error" : this.status === 429 ? "rate_limit_error" : "invalid_request_error";
+    return { error: { message: this.message, type, param: this.param, code: this.code } };
+  }
+}
+
+export const MAX_BODY_BYTES: number = 4 * 2 ** 20;
+
+const STATUSES: Partial<Record<ErrorCode, [status: number, code: string]>> = {
+  INVALID_ARGUMENT: [400, "invalid_value"],
+  UNSUPPORTED: [400, "unsupported_value"],
+  TEMPLATE_ERROR: [400, "invalid_prompt"],
+  CONTEXT_OVERFLOW: [400, "context_length_exceeded"],
+  NOT_FOUND: [404, "not_found"],
+  QUEUE_FULL: [429, "queue_full"],
+  DISPOSED: [503, "shutting_down"],
+};

@@ -1,0 +1,78 @@
+import { expectBoolean, expectObject, expectOneOf } from "../core/expect";
+import type { JsonObject } from "../core/json";
+import type { CompletionRequest } from "../turn/complete";
+import { HttpError } from "./api-error";
+import { fromOpenAIToolChoice, fromOpenAITools } from "./messages";
+
+export type Body = Record<string, unknown>;
+
+/** These cannot change a reply. */
+const IGNORED = [
+  "model",
+  "user",
+  "metadata",
+  "service_tier",
+  "safety_identifier",
+  "prompt_cache_key",
+  "prompt_cache_retention",
+  "stream_options",
+];
+const COMMON = [
+  "stream",
+  "store",
+  "temperature",
+  "top_p",
+  "top_k",
+  "min_p",
+  "tools",
+  "tool_choice",
+  "parallel_tool_calls",
+];
+
+/** Drops nulls and values that only restate a default, and refuses by name whatever else is not known. */
+export function readBody(given: unknown, known: readonly string[], defaults: Body): Body {
+  const entries = Object.entries(expectObject(given as Body, "the request body")).filter(([name, value]) => {
+    if (value === null || (name in defaults && JSON.stringify(value) === JSON.stringify(defaults[name]))) return false;
+    if ([IGNORED, COMMON, known].some((names) => names.includes(name))) return true;
+    throw unsupported(name);
+  });
+  const body = Object.fromEntries(entries);
+  for (const name of ["stream", "store", "parallel_tool_calls"]) expectBoolean(body[name] ?? false, name);
+  return body;
+}
+
+export function unsupported(name: string): HttpError {
+  return new HttpError(400, "unsupported_parameter", `kvchat does not support this value of "${name}"`, name);
+}
+
+/** The values are checked where they are used. */
+export function commonOptions(body: Body): Omit<CompletionRequest, "messages"> {
+  return {
+    temperature: body.temperature as number,
+    topP: body.top_p as number,
+    topK: body.top_k as number,
+    minP: body.min_p as number,
+    tools: fromOpenAITools(body.tools),
+    toolChoice: fromOpenAIToolChoice(body.tool_choice),
+    parallelCalls: body.parallel_tool_calls as boolean,
+  };
+}
+
+export function schemaOf(format: unknown, name: string): JsonObject | undefined {
+  if (format === undefined) return undefined;
+  const { type, schema, json_schema } = expectObject(
+    format as { type: string; schema?: JsonObject; json_schema?: { schema?: JsonObject } },
+    name,
+  );
+  if (expectOneOf(type, `${name}.type`, ["text", "json_object", "json_schema"]) === "text") return undefined;
+  return type === "json_object"
+    ? { type: "object" }
+    : expectObject(json_schema?.schema ?? schema, `the schema in ${name}`);
+}
+
+/** Local models have no levels of effort, only off and on. */
+export function reasoningOf(effort: unknown, name: string): boolean | undefined {
+  if (effort === undefined || effort === null || effort === "medium") return undefined;
+  if (effort === "none") return false;
+  throw unsupported(name);
+}

@@ -1,0 +1,31 @@
+import { AsyncLocalStorage } from "node:async_hooks";
+import { KvchatError } from "../../core/errors";
+
+interface Wait {
+  readonly conversation: object;
+}
+
+const callers = new AsyncLocalStorage<readonly Wait[]>();
+const waits = new Set<Wait>();
+
+/** Runs tool handlers that `conversation` waits for. */
+export async function asHandlersOf<T>(conversation: object, handlers: () => Promise<T>): Promise<T> {
+  const wait = { conversation };
+  waits.add(wait);
+  try {
+    return await callers.run([...(callers.getStore() ?? []), wait], handlers);
+  } finally {
+    waits.delete(wait);
+    // Tracking slows every promise in the process.
+    if (waits.size === 0) callers.disable();
+  }
+}
+
+/** A handler that waited for its own conversation would wait for ever. */
+export function refuseFromHandler(conversation: object): void {
+  if (!callers.getStore()?.some((wait) => wait.conversation === conversation && waits.has(wait))) return;
+  throw new KvchatError(
+    "BUSY",
+    "A tool handler cannot call the conversation that is waiting for it. It may set `state`, which is saved with the turn.",
+  );
+}

@@ -1,0 +1,67 @@
+import { KvchatError } from "../../core/errors";
+import { expectObject, invalid } from "../../core/expect";
+import { frozenJson, type JsonObject } from "../../core/json";
+
+type Outcome<Output> =
+  | { readonly value: Output; readonly issues?: undefined }
+  | { readonly issues: readonly { readonly message: string; readonly path?: readonly unknown[] | undefined }[] };
+
+/** The parts of https://standardschema.dev that kvchat uses; zod, ArkType and others provide them. */
+export interface StandardSchema<Output = unknown> {
+  readonly "~standard": {
+    readonly validate: (value: unknown) => Outcome<Output> | Promise<Outcome<Output>>;
+    readonly jsonSchema: { readonly input: (options: { target: "draft-07" }) => Record<string, unknown> };
+  };
+}
+
+/** A Standard Schema, or a plain JSON Schema. */
+export type Schema = StandardSchema | (JsonObject & { "~standard"?: undefined });
+export type ValueOf<S> = S extends StandardSchema<infer Output> ? Output : JsonObject;
+
+export interface CompiledSchema {
+  readonly json: JsonObject;
+  /** Throws an error that says what is wrong. */
+  validate(value: unknown): Promise<unknown>;
+}
+
+const MAX_SCHEMA_LENGTH = 2 ** 17;
+
+export function compileSchema(schema: Schema, name: string): CompiledSchema {
+  const standard = (schema as StandardSchema | undefined)?.["~standard"];
+  if (standard && !standard.jsonSchema) throw invalid("a Standard Schema with a JSON Schema form", name, schema);
+  const { $schema: _dialect, ...given } =
+    standard?.jsonSchema.input({ target: "draft-07" }) ?? (expectObject(schema, name) as JsonObject);
+  const json = frozenJson(given as JsonObject, name);
+  const { length } = JSON.stringify(json);
+  if (length > MAX_SCHEMA_LENGTH) throw invalid(`at most ${MAX_SCHEMA_LENGTH} characters of JSON`, name, length);
+  return {
+    json,
+    validate: standard ? (value) => validateStandard(standard, value) : (value) => validatePlain(json, value),
+  };
+}
+
+async function validateStandard(standard: StandardSchema["~standard"], value: unknown): Promise<unknown> {
+  const outcome = await standard.validate(value);
+  if (!outcome.issues) return outcome.value;
+  const step = (part: unknown): string => String((part as { key?: unknown })?.key ?? part);
+  throw new Error(
+    outcome.issues.map(({ message, path = [] }) => `${["#", ...path.map(step)].join("/")}: ${message}`).join("; "),
+  );
+}
+
+async function validatePlain(json: JsonObject, value: unknown): Promise<unknown> {
+  const { Validator }: typeof import("@cfworker/json-schema") = require("@cfworker/json-schema");
+  const error = new Validator(structuredClone(json), "2019-09").validate(value).errors.at(-1);
+  if (error) throw new Error(`${error.instanceLocation}: ${error.error}`);
+  return value;
+}
+
+/** The validated value of a reply that was written to the schema. */
+export async function parseValue(schema: CompiledSchema, text: string): Promise<unknown> {
+  try {
+    return await schema.validate(JSON.parse(text));
+  } catch (cause) {
+    const message = `The reply ${text.slice(0, 200)} does not fit the schema: ${(cause as Error).message}`;
+    throw new KvchatError("INVALID_OUTPUT", message, { cause });
+  }
+}

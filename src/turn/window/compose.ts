@@ -1,0 +1,47 @@
+import type { PromptMessage } from "../../core/messages";
+import type { HistoryView, Window } from "./policy";
+
+/** Moves `start` to a turn's first message, so that only whole turns leave and the current one stays. */
+export function snapToTurn(history: HistoryView, window: Window): Window {
+  const latest = history.turnStart(history.length);
+  return { ...window, start: window.start === 0 ? 0 : Math.min(history.turnEnd(window.start - 1), latest) };
+}
+
+/** The indexes of the messages before `start` that stay because they, or their turns, are pinned. */
+export function pinnedBefore(history: HistoryView, start: number): Set<number> {
+  const indexes = history.pinned.filter((index) => index < start);
+  return new Set(
+    indexes
+      .flatMap((index) => (history.at(index)!.role === "system" ? [index] : turnAround(history, index)))
+      .sort(ascending),
+  );
+}
+
+export function recalledIndexes(history: HistoryView, { start, recalled = [] }: Window): number[] {
+  const pinned = pinnedBefore(history, start);
+  const turns = recalled.filter((index) => index < start).flatMap((index) => turnAround(history, index));
+  // A greeting that no user message precedes would put two replies in a row.
+  const isAnswer = (index: number): boolean => history.at(history.turnStart(index))!.role === "user";
+  return [...new Set(turns)].filter((index) => !pinned.has(index) && isAnswer(index)).sort(ascending);
+}
+
+export function compose(history: HistoryView, window: Window, end: number = history.length): PromptMessage[] {
+  const question = Math.min(end, Math.max(window.start, history.turnStart(history.length)));
+  const read = (indexes: Iterable<number>): PromptMessage[] => Array.from(indexes, (index) => history.at(index)!);
+  return [
+    ...read(pinnedBefore(history, window.start)),
+    ...(window.lead ?? []),
+    ...history.slice(window.start, question),
+    ...read(recalledIndexes(history, window)),
+    ...history.slice(question, end),
+  ];
+}
+
+function turnAround(history: HistoryView, index: number): number[] {
+  const start = history.turnStart(index);
+  return Array.from({ length: history.turnEnd(index) - start }, (_, offset) => start + offset);
+}
+
+function ascending(a: number, b: number): number {
+  return a - b;
+}

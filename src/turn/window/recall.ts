@@ -1,0 +1,93 @@
+import { expectFunction, expectInteger, expectOptions } from "../../core/expect";
+import { breather, Serial } from "../../core/lifetime";
+import { pinnedBefore, snapToTurn } from "./compose";
+import type { HistoryView, WindowPolicy } from "./policy";
+import { type Embed, LexicalIndex, remembering, type SearchIndex, VectorIndex } from "./search";
+import { truncateHead } from "./truncate-head";
+
+export interface RecallOptions {
+  /** Decides which turns leave. Default: `truncateHead()`. */
+  policy?: WindowPolicy;
+  /** The most turns brought back at once. Default 2. */
+  maxTurns?: number;
+  /** The room kept for them. Default: an eighth of the window. */
+  maxTokens?: number;
+  /** Searches by these vectors, one for each text, instead of by words. */
+  embed?: Embed;
+}
+
+const BATCH = 16;
+const MAX_TRIED = 8;
+
+/**
+ * Brings back the turns outside the window that matter to the question. They keep their roles, and stand
+ * just before the question, so the cached prefix survives.
+ */
+export function recall(options: RecallOptions = {}): WindowPolicy {
+  const known = ["policy", "maxTurns", "maxTokens", "embed"] as const;
+  const { policy = truncateHead(), maxTurns = 2 } = expectOptions(options, "recall's options", known);
+  expectFunction(policy?.select, "policy.select");
+  expectInteger(maxTurns, "maxTurns", 1);
+  expectInteger(options.maxTokens ?? 1, "maxTokens", 1);
+  const embed = options.embed === undefined ? undefined : remembering(expectFunction(options.embed, "embed"));
+
+  const self: WindowPolicy = {
+    kv: policy.kv,
+    async select(view) {
+      const { history, memo } = view;
+      const room = options.maxTokens ?? Math.ceil(view.contextSize / 8);
+      let window = snapToTurn(history, await policy.select({ ...view, budget: view.budget - room }));
+      if (window.start === 0) return window;
+      if (!memo.has(self)) memo.set(self, new Archive(embed ? new VectorIndex(embed) : new LexicalIndex()));
+      const archive = memo.get(self) as Archive;
+      await archive.extend(history, window.start, view.signal);
+      if (view.ahead) return window;
+
+      const limit = Math.min(view.budget, (await view.measure(window)) + room);
+      const passed = pinnedBefore(history, window.start);
+      let tried = 0;
+      for (const index of await archive.search(history, history.at(history.turnStart(history.length))!.content)) {
+        const turn = history.turnStart(index);
+        if (index >= window.start || passed.has(turn)) continue;
+        passed.add(turn);
+        const wider = { ...window, recalled: [...(window.recalled ?? []), turn] };
+        if (history.at(index)!.tokens <= room && (await view.measure(wider)) <= limit) window = wider;
+        if (window.recalled?.length === maxTurns || ++tried >= maxTurns + MAX_TRIED) break;
+      }
+      return window;
+    },
+  };
+  return self;
+}
+
+/** The messages that have left one conversation's window, on any branch, each indexed once. */
+class Archive {
+  readonly #places: { id: string; index: number }[] = [];
+  readonly #known = new Set<string>();
+  readonly #writes = new Serial();
+
+  constructor(private readonly index: SearchIndex) {}
+
+  extend(history: HistoryView, end: number, signal: AbortSignal): Promise<void> {
+    return this.#writes.run(async () => {
+      // A message's ancestors are always indexed before it.
+      let from = end;
+      while (from > 0 && !this.#known.has(history.at(from - 1)!.id)) from--;
+      for (const breathe = breather(); from < end && !signal.aborted; from += BATCH) {
+        const messages = history.slice(from, Math.min(from + BATCH, end));
+        await this.index.add(messages.map(({ content }) => content));
+        for (const [offset, { id }] of messages.entries()) {
+          this.#places.push({ id, index: from + offset });
+          this.#known.add(id);
+        }
+        await breathe();
+      }
+    });
+  }
+
+  /** Indexes in the current branch, best first. */
+  async search(history: HistoryView, query: string): Promise<number[]> {
+    const places = (await this.index.search(query)).map((position) => this.#places[position]!);
+    return places.filter(({ id, index }) => history.at(index)?.id === id).map(({ index }) => index);
+  }
+}

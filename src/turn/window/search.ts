@@ -1,0 +1,115 @@
+import type MiniSearch from "minisearch";
+import { digest } from "../../core/digest";
+import { invalid } from "../../core/expect";
+import { Lru } from "../../core/lru";
+
+/** Finds, among the texts added so far, those nearest a query. Both return positions in order of adding. */
+export interface SearchIndex {
+  add(texts: readonly string[]): Promise<void>;
+  search(query: string): Promise<number[]>;
+}
+
+export type Embed = (texts: string[]) => Promise<ArrayLike<number>[]> | ArrayLike<number>[];
+
+/** Scripts without spaces are indexed by the character. */
+const WORD =
+  /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}]|[^\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}\p{P}\p{S}\s]{1,64}/gu;
+/** A query reads this many index entries at most, rarest words first, however long the history. */
+const MAX_POSTINGS = 500;
+const REMEMBERED_VECTOR_BYTES = 64 * 2 ** 20;
+const MAX_INDEXED_LENGTH = 16_384;
+/** A match this much weaker than the best is more likely to mislead than to help. */
+const MIN_RELATIVE_SCORE = 0.5;
+
+export class LexicalIndex implements SearchIndex {
+  readonly #index: MiniSearch;
+  readonly #frequencies = new Map<string, number>();
+
+  constructor() {
+    const Index: typeof MiniSearch = require("minisearch");
+    this.#index = new Index({ fields: ["text"], tokenize: wordsOf });
+  }
+
+  async add(texts: readonly string[]): Promise<void> {
+    for (const text of texts) {
+      this.#index.add({ id: this.#index.documentCount, text });
+      for (const word of new Set(wordsOf(text))) this.#frequencies.set(word, this.#frequency(word) + 1);
+    }
+  }
+
+  async search(query: string): Promise<number[]> {
+    const words = [...new Set(wordsOf(query))].sort((a, b) => this.#frequency(a) - this.#frequency(b));
+    const everyday = Math.max(4, this.#index.documentCount / 5);
+    let postings = 0;
+    const telling = words.filter((word) => {
+      postings += this.#frequency(word);
+      return postings <= MAX_POSTINGS && this.#frequency(word) <= everyday;
+    });
+    const results = this.#index.search(telling.join(" "));
+    return results.filter(({ score }) => score >= results[0]!.score * MIN_RELATIVE_SCORE).map(({ id }) => id);
+  }
+
+  #frequency(word: string): number {
+    return this.#frequencies.get(word) ?? 0;
+  }
+}
+
+/** A conversation that is opened for each request would otherwise have its whole history embedded each time. */
+export function remembering(embed: Embed): Embed {
+  const known = new Lru<string, Float32Array>(REMEMBERED_VECTOR_BYTES);
+  return async (texts) => {
+    const keys = texts.map((text) => digest(text));
+    const vectors = keys.map((key) => known.get(key));
+    const missing = [...vectors.keys()].filter((index) => vectors[index] === undefined);
+    const made = missing.length > 0 ? await embed(missing.map((index) => texts[index]!)) : [];
+    if (made?.length !== missing.length || made.some((vector) => !vector?.length)) {
+      throw invalid(`${missing.length} vectors of one size`, "the result of embed", made);
+    }
+    for (const [position, index] of missing.entries()) {
+      const vector = Float32Array.from(made[position]!);
+      vectors[index] = vector;
+      known.add(keys[index]!, vector, vector.byteLength + 200);
+    }
+    known.trim();
+    return vectors as Float32Array[];
+  };
+}
+
+export class VectorIndex implements SearchIndex {
+  readonly #vectors: Float32Array[] = [];
+
+  constructor(private readonly embed: Embed) {}
+
+  async add(texts: readonly string[]): Promise<void> {
+    this.#vectors.push(...(await this.#unitVectors([...texts])));
+  }
+
+  async search(query: string): Promise<number[]> {
+    const [wanted] = await this.#unitVectors([query]);
+    const scores = this.#vectors.map((vector) => dot(vector, wanted!));
+    return [...scores.keys()].filter((index) => scores[index]! > 0).sort((a, b) => scores[b]! - scores[a]!);
+  }
+
+  async #unitVectors(texts: string[]): Promise<Float32Array[]> {
+    const vectors = await this.embed(texts);
+    const size = this.#vectors[0]?.length ?? vectors[0]?.length;
+    if (vectors.some((vector) => vector.length !== size)) {
+      throw invalid(`${texts.length} vectors of one size`, "the result of embed", vectors);
+    }
+    return vectors.map((values) => {
+      const vector = Float32Array.from(values);
+      const length = Math.sqrt(dot(vector, vector)) || 1;
+      return vector.map((value) => value / length);
+    });
+  }
+}
+
+function wordsOf(text: string): string[] {
+  return text.slice(0, MAX_INDEXED_LENGTH).toLowerCase().match(WORD) ?? [];
+}
+
+function dot(a: Float32Array, b: Float32Array): number {
+  let sum = 0;
+  for (let i = 0; i < a.length; i++) sum += a[i]! * b[i]!;
+  return sum;
+}

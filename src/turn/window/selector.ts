@@ -1,0 +1,135 @@
+import { isDeepStrictEqual } from "node:util";
+import type { Engine, PromptRequest } from "../../core/engine";
+import { contextOverflow, throwIfAborted } from "../../core/errors";
+import type { Message, PromptMessage } from "../../core/messages";
+import type { Tool } from "../tools/tool";
+import { compose, pinnedBefore, recalledIndexes, snapToTurn } from "./compose";
+import { type HistoryView, readWindow, type Window, type WindowPolicy } from "./policy";
+
+/** What stays the same from one turn of a conversation to the next. */
+export interface Setting extends Omit<PromptRequest, "messages" | "draft"> {
+  readonly engine: Engine;
+  readonly policy: WindowPolicy;
+  readonly memo: Map<unknown, unknown>;
+  readonly tools: readonly Tool[];
+}
+
+export function requestOf(
+  { engine: _engine, policy: _policy, memo: _memo, ...fixed }: Setting,
+  messages: readonly PromptMessage[],
+): PromptRequest {
+  return { ...fixed, messages };
+}
+
+export interface Selection {
+  readonly window: Window;
+  readonly request: PromptRequest;
+  readonly tokens: number;
+  changedFrom(other: Window): boolean;
+}
+
+/** Runs a policy over one state of a history, and holds its answer to the rules that every window keeps. */
+export class WindowSelector {
+  /** Keeps each request's identity, by which the engine knows that it has built the prompt. */
+  readonly #requests = new Map<string, PromptRequest>();
+
+  constructor(
+    private readonly setting: Setting,
+    private readonly history: HistoryView,
+    private readonly signal: AbortSignal,
+    /** Given between turns. */
+    private readonly ahead?: { background: boolean },
+  ) {}
+
+  /** `reserved` tokens of the reply are certain, and up to `maxTokens` more may follow. */
+  async select(
+    previous: Window,
+    { reserved = 0, maxTokens }: { reserved?: number; maxTokens?: number },
+  ): Promise<Selection> {
+    const { contextSize } = this.setting.engine;
+    const selection = await this.#choose(previous, contextSize - reserved - this.#headroom(maxTokens));
+    if (selection.tokens + reserved < contextSize || this.ahead) return selection;
+    const alone = await this.setting.engine.measure(this.#request([{ role: "user", content: "" }]));
+    if (alone >= contextSize) throw contextOverflow("The system prompt", alone, contextSize);
+    const isShortest = selection.window.start === this.history.turnStart(this.history.length);
+    const what = isShortest ? "This turn, with the system prompt and pinned messages," : "The policy's window";
+    throw contextOverflow(what, selection.tokens + reserved, contextSize);
+  }
+
+  /** A window that lets a reply go on after `replyTokens`, if the policy can find one. */
+  async shorten(current: Selection, replyTokens: number): Promise<Selection | undefined> {
+    const budget = this.setting.engine.contextSize - replyTokens - this.#headroom(undefined);
+    const shorter = await this.#choose(current.window, budget);
+    return shorter.tokens < current.tokens ? shorter : undefined;
+  }
+
+  report(window: Window, lastReportedStart: number): { left: Message[]; recalled: Message[] } {
+    const pinned = pinnedBefore(this.history, window.start);
+    return {
+      left: this.history.slice(lastReportedStart, window.start).filter((_, i) => !pinned.has(lastReportedStart + i)),
+      recalled: recalledIndexes(this.history, window).map((index) => this.history.at(index)!),
+    };
+  }
+
+  /** Room for the reply; a longer one goes on after truncation. Between turns, for a question too. */
+  #headroom(maxTokens: number | undefined): number {
+    const { contextSize } = this.setting.engine;
+    const usual = Math.min(512, Math.ceil(contextSize / 8));
+    const reply = Math.min(maxTokens ?? usual, Math.ceil(contextSize / 4));
+    if (!this.ahead) return reply;
+    const lastQuestion = this.history.at(this.history.turnStart(this.history.length))?.tokens ?? 0;
+    return reply + Math.min(usual, Math.ceil(1.5 * lastQuestion) + 16);
+  }
+
+  async #choose({ start, lead, data }: Window, budget: number): Promise<Selection> {
+    const { history, signal } = this;
+    const { engine, policy, memo } = this.setting;
+    const chosen = await policy.select({
+      history,
+      previous: snapToTurn(history, { start, ...(lead && { lead }), ...(data !== undefined && { data }) }),
+      budget,
+      contextSize: engine.contextSize,
+      ahead: this.ahead !== undefined,
+      signal,
+      memo,
+      measure: (window) => engine.measure(this.#requestFor(snapToTurn(history, window))),
+      compose: (window, end) => compose(history, snapToTurn(history, window), end),
+      count: (messages) => engine.measure(this.#request(messages)),
+      generate: async (messages, options) => {
+        const { text } = await engine.generate(
+          this.#request(messages),
+          { ...options, signal },
+          { ...this.ahead, direct: true },
+        );
+        throwIfAborted(signal, "The turn");
+        return text;
+      },
+    });
+    const window = snapToTurn(history, readWindow(chosen));
+    const request = this.#requestFor(window);
+    const lasting = ({ start, lead, data }: Window): unknown => [start, lead, data];
+    const changedFrom = (other: Window): boolean => !isDeepStrictEqual(lasting(window), lasting(other));
+    return { window, request, tokens: await engine.measure(request), changedFrom };
+  }
+
+  #requestFor(window: Window): PromptRequest {
+    const key = JSON.stringify([window.start, window.lead ?? [], window.recalled ?? []]);
+    const request = this.#requests.get(key) ?? {
+      ...requestOf(this.setting, compose(this.history, window)),
+      ...(this.ahead && { draft: "" }),
+    };
+    this.#requests.set(key, request);
+    return request;
+  }
+
+  /** For a policy's own questions to the model: the same prefix, and plain text for an answer. */
+  #request(messages: readonly PromptMessage[]): PromptRequest {
+    return {
+      ...requestOf(this.setting, messages),
+      cacheKey: undefined,
+      toolChoice: "none",
+      schema: undefined,
+      reasoning: this.setting.reasoning,
+    };
+  }
+}
