@@ -1,4 +1,5 @@
 export type { Behaviour } from "./conversation/behaviour";
+export type { SendOptions } from "./conversation/conversation";
 export { Conversation, type ConversationOptions, type CreateOptions } from "./conversation/conversation";
 export type { Branch } from "./conversation/history";
 export type { StoreLocation } from "./conversation/journal";
@@ -22,7 +23,7 @@ export { fileStore } from "./stores/file";
 export { type MemoryStoreOptions, memoryStore } from "./stores/memory";
 export type { ConversationPage, ListOptions, Store, StoredRecord, StoreKey, StoreOptions } from "./stores/store";
 export type { Reply, ReplyResult, WindowReport } from "./turn/reply";
-export type { ReplyOptions, SendOptions } from "./turn/reply-options";
+export type { ReplyOptions } from "./turn/reply-options";
 export type { Schema } from "./turn/tools/schema";
 export { type Tool, type ToolContext, type ToolOptions, tool } from "./turn/tools/tool";
 export type { HistoryView, Window, WindowPolicy, WindowView } from "./turn/window/policy";

@@ -8,8 +8,7 @@ import type {
   LanguageModelV3ToolResultOutput,
 } from "@ai-sdk/provider";
 import type { ToolCall } from "../core/calls";
-import type { Engine } from "../core/engine";
-import { expectEngine } from "../core/engine";
+import { type Engine, expectEngine } from "../core/engine";
 import type { JsonObject } from "../core/json";
 import { toOpenAICall } from "../core/openai-shape";
 import { finishReasonOf, fromOpenAIMessages, fromOpenAITools } from "../protocols/messages";

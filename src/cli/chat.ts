@@ -2,12 +2,10 @@ import { join } from "node:path";
 import { parseArgs } from "node:util";
 import { Conversation } from "../conversation/conversation";
 import { KvchatError } from "../core/errors";
-import { expectOneOf, invalid } from "../core/expect";
-import { checkGenerationOptions } from "../core/generation-options";
-import { recall } from "../turn/window/recall";
-import { summarize } from "../turn/window/summarize";
-import { truncateHead } from "../turn/window/truncate-head";
-import { engineFlags, engineUsage, loadEngineFromFlags, numberFlag } from "./engine-flags";
+import { invalid } from "../core/expect";
+import { readGenerationOptions } from "../core/generation-options";
+import { engineFlags, loadEngineFromFlags } from "./engine-flags";
+import { describeFlags, numberFlag, POLICY_NAMES, text, toggle, windowFlag } from "./flags";
 import { Input } from "./input";
 import { chatStore, dataFolder, describePastChats } from "./past-chats";
 import { Session } from "./session";
@@ -15,49 +13,42 @@ import { handleLine, slashUsage } from "./slash-commands";
 import { note, preview, printable } from "./terminal";
 
 const KV_BYTES = 2 * 2 ** 30;
-const policies = { truncate: truncateHead, shift: () => truncateHead({ kv: "shift" }), summarize, recall };
 
-export const usage: string = `Usage: kvchat chat --model SOURCE [options]
+const flags = {
+  ...engineFlags,
+  system: text("TEXT", "The system prompt"),
+  window: text("POLICY", `When the window is full: ${POLICY_NAMES.join(", ")} (truncate)`),
+  temperature: text("X", "0 always picks the likeliest token (0.8)"),
+  "max-tokens": text("N", "The longest reply"),
+  seed: text("N", "Makes sampling repeatable"),
+  "no-reasoning": toggle("Switches a thinking model's reasoning off"),
+  resume: toggle("Goes on with a past chat (the latest)", "[ID]"),
+  list: toggle("Lists past chats"),
+  "no-history": toggle(`Keeps nothing; otherwise chats are kept in ${dataFolder()}`),
+};
 
-${engineUsage}
-  --system TEXT         The system prompt
-  --window POLICY       When the window is full: ${Object.keys(policies).join(", ")} (truncate)
-  --temperature X       0 always picks the likeliest token (0.8)
-  --max-tokens N        The longest reply
-  --seed N              Makes sampling repeatable
-  --no-reasoning        Switches a thinking model's reasoning off
-  --resume [ID]         Goes on with a past chat (the latest)
-  --list                Lists past chats
-  --no-history          Keeps nothing; otherwise chats are kept in ${dataFolder()}
+export const usage = `Usage: kvchat chat --model SOURCE [options]
+
+${describeFlags(flags)}
 
 Piped input is one message a line. In the chat:
 ${slashUsage()}`;
 
 export async function run(args: string[]): Promise<void> {
-  const [text, flag] = [{ type: "string" }, { type: "boolean" }] as const;
-  const own = {
-    system: text,
-    window: text,
-    temperature: text,
-    "max-tokens": text,
-    seed: text,
-    resume: flag,
-    list: flag,
-  };
-  const flags = { ...engineFlags, ...own, "no-history": flag, "no-reasoning": flag };
   const { values, positionals } = parseArgs({ args, options: flags, allowPositionals: true });
   if (positionals.length > (values.resume ? 1 : 0))
     throw invalid("only options (--help lists them)", "chat", positionals.at(-1));
   if (values.list) return console.log(printable(await describePastChats(chatStore())));
-  const names = Object.keys(policies) as (keyof typeof policies)[];
-  const window = policies[expectOneOf(values.window?.toLowerCase() ?? "truncate", "--window", names)]();
-  const behaviour = { window, ...(values["no-reasoning"] && { reasoning: false }) };
+  const behaviour = {
+    window: windowFlag(values.window ?? "truncate"),
+    reasoning: values["no-reasoning"] ? false : undefined,
+  };
   const options = {
     temperature: numberFlag(values, "temperature"),
     maxTokens: numberFlag(values, "max-tokens"),
     seed: numberFlag(values, "seed"),
   };
-  checkGenerationOptions(options);
+  readGenerationOptions(options);
   if (values.resume && values.system !== undefined)
     throw invalid("no --system, since a chat keeps its own,", "--resume", values.system);
   const id = values.resume

@@ -5,26 +5,27 @@ import { defer } from "../core/lifetime";
 import { requireSafeAddress, startServer } from "../server/server";
 import { fileStore } from "../stores/file";
 import { memoryStore } from "../stores/memory";
-import { engineFlags, engineUsage, loadEngineFromFlags, numberFlag } from "./engine-flags";
+import { engineFlags, loadEngineFromFlags } from "./engine-flags";
+import { describeFlags, numberFlag, text } from "./flags";
 
 const HOUR_MS = 3_600_000;
 
-export const usage: string = `Usage: kvchat serve --model SOURCE [options]
+const flags = {
+  ...engineFlags,
+  host: text("ADDRESS", "Any but loopback needs API keys (127.0.0.1)"),
+  port: text("N", "(8080)"),
+  "max-queue": text("N", "Requests that may wait before the answer is 429 (1024)"),
+  store: text("DIR", "Keeps responses there for 30 days, instead of the last hour's 256 MiB in memory"),
+};
 
-${engineUsage}
-  --host ADDRESS        Any but loopback needs API keys (127.0.0.1)
-  --port N              (8080)
-  --max-queue N         Requests that may wait before the answer is 429 (1024)
-  --store DIR           Keeps responses there for 30 days, instead of the last hour's 256 MiB in memory
+export const usage = `Usage: kvchat serve --model SOURCE [options]
+
+${describeFlags(flags)}
 
 KVCHAT_API_KEYS is a comma-separated list of keys; each is an owner.`;
 
 export async function run(args: string[]): Promise<void> {
-  const text = { type: "string" } as const;
-  const { values } = parseArgs({
-    args,
-    options: { ...engineFlags, host: text, port: text, "max-queue": text, store: text },
-  });
+  const { values } = parseArgs({ args, options: flags });
   const options = {
     host: values.host ?? "127.0.0.1",
     port: expectInteger(numberFlag(values, "port") ?? 8080, "--port", 0, 65_535),

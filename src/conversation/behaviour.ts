@@ -1,42 +1,40 @@
-import type { Engine } from "../core/engine";
-import { expectEngine } from "../core/engine";
-import { expectBoolean, expectFunction } from "../core/expect";
-import { readTools, type Tool } from "../turn/tools/tool";
-import type { WindowPolicy } from "../turn/window/policy";
+import { type Engine, expectEngine } from "../core/engine";
+import { is, type Options, optional, readOptions } from "../core/options";
+import { readTools } from "../turn/tools/tool";
+import { isPolicy } from "../turn/window/policy";
 import type { Setting } from "../turn/window/selector";
 import { truncateHead } from "../turn/window/truncate-head";
 import type { Transcript } from "./transcript";
 
-/** What is not saved with a conversation, and so is given again when it is opened. */
-export interface Behaviour {
+export const behaviourOptions = {
   /** Decides which messages the model sees. Default: `truncateHead()`. */
-  window?: WindowPolicy;
-  tools?: readonly Tool[];
+  window: optional(isPolicy, truncateHead()),
+  tools: optional(readTools, []),
   /** False switches a thinking model's reasoning off. */
-  reasoning?: boolean;
-}
+  reasoning: optional(is.boolean),
+};
 
-export const behaviourNames: readonly (keyof Behaviour)[] = ["window", "tools", "reasoning"];
-
-const DEFAULT_WINDOW = truncateHead();
+/** What is not saved with a conversation, and so is given again when it is opened. */
+export interface Behaviour extends Options<typeof behaviourOptions> {}
 
 export function settingFor(
   engine: Engine,
-  transcript: Transcript,
-  { window = DEFAULT_WINDOW, tools = [], reasoning }: Behaviour,
+  { id, system, owner, createdAt }: Transcript,
+  behaviour: Behaviour,
 ): Setting {
-  expectFunction(window?.select, "window.select");
-  const { id, system, owner, createdAt } = transcript;
+  const { window: policy, tools, reasoning } = readOptions(behaviourOptions, behaviour, "the options");
+  const shiftGroup = policy.kv === "shift" ? id : undefined;
+  expectEngine(engine);
   return {
-    engine: expectEngine(engine),
-    policy: window,
+    engine,
+    policy,
     memo: new Map(),
-    tools: readTools(tools),
-    reasoning: reasoning === undefined ? undefined : expectBoolean(reasoning, "reasoning"),
+    tools,
+    reasoning,
     system,
     owner,
     time: createdAt,
     cacheKey: id,
-    ...(window.kv === "shift" && { shiftGroup: id }),
+    shiftGroup,
   };
 }

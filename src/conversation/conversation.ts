@@ -2,7 +2,7 @@ import { randomUUID } from "node:crypto";
 import type { ToolCall } from "../core/calls";
 import type { Engine, PromptRequest } from "../core/engine";
 import { hasCode, KvchatError } from "../core/errors";
-import { expectArray, expectObject, expectOptions, expectString } from "../core/expect";
+import { expectArray, expectObject, expectString } from "../core/expect";
 import { type JsonObject, parseJson } from "../core/json";
 import { breather, onAbort, Serial } from "../core/lifetime";
 import {
@@ -12,28 +12,29 @@ import {
   readMessageInput,
   unansweredCalls,
 } from "../core/messages";
+import { type Options, readOptions } from "../core/options";
 import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
 import { measureMessage } from "../turn/count-message";
 import { Lookahead } from "../turn/lookahead";
 import { Reply } from "../turn/reply";
-import { type ReplyOptions, readReplyOptions, type SendOptions } from "../turn/reply-options";
+import { type ReplyOptions, readReplyOptions } from "../turn/reply-options";
 import { refuseFromHandler } from "../turn/tools/reentry";
 import type { Schema, ValueOf } from "../turn/tools/schema";
 import { Turn } from "../turn/turn";
 import { compose } from "../turn/window/compose";
 import { requestOf, type Setting } from "../turn/window/selector";
-import { type Behaviour, behaviourNames, settingFor } from "./behaviour";
+import { type Behaviour, behaviourOptions, settingFor } from "./behaviour";
 import { type Branch, type Change, chain } from "./history";
 import { Journal, type StoreLocation } from "./journal";
 import { type Placement, placeAnswers, placeAtEnd, placeEdit, placeRegeneration, type ToolAnswer } from "./placement";
-import { type ConversationJson, Transcript } from "./transcript";
+import { type ConversationJson, Transcript, transcriptOptions } from "./transcript";
 
-export interface ConversationOptions extends Behaviour {
-  system?: string;
-  /** Whose conversation this is. Past the system prompt, cached tokens are shared only within an owner. */
-  owner?: string;
-  state?: JsonObject;
-}
+const conversationOptions = { ...transcriptOptions, ...behaviourOptions };
+export interface ConversationOptions extends Behaviour, Options<typeof transcriptOptions> {}
+
+export interface SendOptions<S extends Schema | undefined = undefined>
+  extends ReplyOptions<S>,
+    Pick<MessageInput, "pinned" | "metadata"> {}
 
 export interface CreateOptions extends ConversationOptions, Pick<StoreLocation, "store"> {
   /** Default: a random one. */
@@ -61,8 +62,8 @@ export class Conversation {
   readonly #queue = new Serial();
 
   constructor(engine: Engine, options: ConversationOptions = {}) {
-    const known = ["system", "owner", "state", ...behaviourNames] as const;
-    const { system, owner, state, ...behaviour } = expectOptions(options, "the conversation options", known);
+    readOptions(conversationOptions, options, "the conversation options");
+    const { system, owner, state, ...behaviour } = options;
     this.#transcript = new Transcript({ system, owner, state });
     this.#setting = settingFor(engine, this.#transcript, behaviour);
   }
@@ -102,7 +103,7 @@ export class Conversation {
 
   /** Deletes a stored conversation and its private KV segments. Returns whether it existed. */
   static async delete(engine: Engine, location: StoreLocation): Promise<boolean> {
-    const journal = new Journal(expectOptions(location, "the options", ["store", "id", "owner"]));
+    const journal = new Journal(location);
     await engine.state?.forget({ owner: location.owner, cacheKey: location.id });
     return journal.delete();
   }
@@ -279,11 +280,7 @@ export class Conversation {
 
   #become(transcript: Transcript, behaviour: Behaviour): this {
     this.#transcript = transcript;
-    this.#setting = settingFor(
-      this.#setting.engine,
-      transcript,
-      expectOptions(behaviour, "the options", behaviourNames),
-    );
+    this.#setting = settingFor(this.#setting.engine, transcript, behaviour);
     return this;
   }
 

@@ -1,14 +1,12 @@
 import { randomBytes } from "node:crypto";
 import { KvchatError } from "../core/errors";
-import { expectFunction, expectString, invalid } from "../core/expect";
+import { invalid } from "../core/expect";
 import type { JsonObject } from "../core/json";
-import { MAX_KEY_LENGTH, type Store, type StoredRecord, type StoreKey } from "../stores/store";
+import { is, isOwner, MAX_KEY_LENGTH, type Options, readOptions } from "../core/options";
+import type { Store, StoredRecord, StoreKey } from "../stores/store";
 
-export interface StoreLocation {
-  store: Store;
-  id: string;
-  owner?: string;
-}
+const locationOptions = { store: is.having<Store>("append"), id: is.string(MAX_KEY_LENGTH), owner: isOwner };
+export interface StoreLocation extends Options<typeof locationOptions> {}
 
 /** One conversation's log in a store, and how much of it this process has seen. */
 export class Journal {
@@ -16,11 +14,11 @@ export class Journal {
   readonly key: StoreKey;
   #version: string | null = null;
 
-  constructor({ store, id, owner }: StoreLocation) {
-    expectFunction(store?.append, "store.append");
-    if (expectString(id, "id", MAX_KEY_LENGTH) === "") throw invalid("some text", "id", id);
+  constructor(location: StoreLocation) {
+    const { store, id, owner } = readOptions(locationOptions, location, "the options");
+    if (id === "") throw invalid("some text", "id", id);
     this.#store = store;
-    this.key = { id, owner: owner === undefined ? undefined : expectString(owner, "owner", MAX_KEY_LENGTH) };
+    this.key = { id, owner };
   }
 
   /** Hands all records to `use`, and moves on to their version only if that succeeds. */

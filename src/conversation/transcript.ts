@@ -4,7 +4,7 @@ import { expectArray, expectNumber, expectObject, expectString } from "../core/e
 import { frozenJson, type JsonObject } from "../core/json";
 import { breather } from "../core/lifetime";
 import { MAX_MESSAGE_LENGTH } from "../core/messages";
-import { MAX_KEY_LENGTH } from "../stores/store";
+import { is, isOwner, MAX_KEY_LENGTH, optional, readOptions } from "../core/options";
 import { type ChangeJson, readChange, writeChange } from "./change-json";
 import { type Change, History } from "./history";
 import type { Journal } from "./journal";
@@ -17,6 +17,13 @@ export interface ConversationJson extends ChangeJson {
   owner?: string;
   state: JsonObject;
 }
+
+export const transcriptOptions = {
+  system: optional(is.string(MAX_MESSAGE_LENGTH)),
+  /** Whose conversation this is. Past the system prompt, cached tokens are shared only within an owner. */
+  owner: isOwner,
+  state: optional(stateText, {}),
+};
 
 type Identity = Partial<Pick<ConversationJson, "id" | "createdAt" | "system" | "owner" | "state">>;
 
@@ -33,12 +40,13 @@ export class Transcript {
   journal: Journal | undefined;
   #storedState: string;
 
-  constructor({ id = randomUUID(), createdAt = Date.now(), system, owner, state = {} }: Identity) {
+  constructor({ id = randomUUID(), createdAt = Date.now(), system, owner, state }: Identity) {
+    const read = readOptions(transcriptOptions, { system, owner, state }, "the conversation options");
     this.id = expectString(id, "id", MAX_KEY_LENGTH);
     this.createdAt = expectNumber(createdAt, "createdAt", 0, 8.64e15);
-    this.system = system === undefined ? undefined : expectString(system, "system", MAX_MESSAGE_LENGTH);
-    this.owner = owner === undefined ? undefined : expectString(owner, "owner", MAX_KEY_LENGTH);
-    this.#storedState = stateText(state);
+    this.system = read.system;
+    this.owner = read.owner;
+    this.#storedState = read.state;
     this.state = JSON.parse(this.#storedState);
   }
 

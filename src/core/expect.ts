@@ -43,21 +43,12 @@ export function expectArray<T>(value: readonly T[], name: string, maxLength: num
   return value;
 }
 
-export function expectSignal(value: unknown): AbortSignal | undefined {
-  if (value === undefined || value instanceof AbortSignal) return value;
-  throw invalid("an AbortSignal", "signal", value);
+export function expectSignal(value: unknown, name: string): AbortSignal {
+  if (value instanceof AbortSignal) return value;
+  throw invalid("an AbortSignal", name, value);
 }
 
 export function expectObject<T>(value: T, name: string): T {
   if (typeof value === "object" && value !== null && !Array.isArray(value)) return value;
   throw invalid("an object", name, value);
-}
-
-/** A misspelt option would otherwise be ignored in silence. */
-export function expectOptions<T extends object>(options: T, name: string, known: readonly (keyof T)[]): T {
-  for (const key of Object.keys(expectObject(options, name))) {
-    if (known.includes(key as keyof T)) continue;
-    throw new KvchatError("INVALID_ARGUMENT", `Unknown option "${key}" in ${name}. Known: ${known.join(", ")}`);
-  }
-  return options;
 }

@@ -1,69 +1,88 @@
-import { readSamplingOptions, samplingOptionNames } from "../llama/sampling-options";
-import { expectArray, expectInteger, expectSignal, expectString, invalid } from "./expect";
+import { expectInteger, expectNumber, expectObject, expectString, invalid } from "./expect";
 import { MAX_MESSAGE_LENGTH } from "./messages";
+import { type Checked, is, type Options, optional, readOptions } from "./options";
 
-export interface SamplingOptions {
+/** llama.cpp reads the next seed up as "random". */
+export const MAX_SEED = 2 ** 32 - 2;
+const MAX_GRAMMAR_LENGTH = 2 ** 16;
+const MAX_GRAMMAR_DEPTH = 100;
+
+const dryOptions = {
+  multiplier: is.number(0, 100),
+  base: optional(is.number(1, 100), 1.75),
+  allowedLength: optional(is.integer(1, 1000), 2),
+  breakers: optional(is.list(is.string(40), 16), ["\n", ":", '"', "*"]),
+};
+const xtcOptions = { probability: is.number(0, 1), threshold: optional(is.number(0, 1), 0.1) };
+
+export const samplingOptions = {
   /** 0 always picks the likeliest token. Default 0.8. */
-  temperature?: number;
+  temperature: optional(is.number(0, 100), 0.8),
   /** 0 keeps every token. Default 40. */
-  topK?: number;
+  topK: optional(is.integer(0), 40),
   /** Default 0.95. */
-  topP?: number;
+  topP: optional(is.number(0, 1), 0.95),
   /** Default 0.05. */
-  minP?: number;
+  minP: optional(is.number(0, 1), 0.05),
   /** Default: random. */
-  seed?: number;
+  seed: optional(is.integer(0, MAX_SEED)),
   /** Default 1, which is off. */
-  repeatPenalty?: number;
-  frequencyPenalty?: number;
-  presencePenalty?: number;
+  repeatPenalty: optional(is.number(0.01, 100), 1),
+  frequencyPenalty: optional(is.number(-100, 100), 0),
+  presencePenalty: optional(is.number(-100, 100), 0),
   /** How many recent tokens the penalties and DRY look at. Default 64. */
-  penaltyWindow?: number;
+  penaltyWindow: optional(is.integer(0, 2 ** 20), 64),
   /** Penalises tokens that would extend a repeated run. */
-  dry?: { multiplier: number; base?: number; allowedLength?: number; breakers?: readonly string[] };
+  dry: optional(is.options(dryOptions), { multiplier: 0 }),
   /** Sometimes excludes the top choices. */
-  xtc?: { probability: number; threshold?: number };
+  xtc: optional(is.options(xtcOptions), { probability: 0 }),
   /** Added to the logit of each token id; -Infinity bans the token. */
-  logitBias?: Readonly<Record<number, number>>;
+  logitBias: optional(readBiases, {}),
   /** A GBNF grammar, with a `root` rule, that the whole reply must match. */
-  grammar?: string;
-}
+  grammar: optional(readGrammar, ""),
+};
+export interface SamplingOptions extends Options<typeof samplingOptions> {}
 
-export interface GenerationOptions extends SamplingOptions {
-  maxTokens?: number;
+export const generationOptions = {
+  ...samplingOptions,
+  maxTokens: optional(is.integer(1)),
   /** The reply ends before the first of these. */
-  stop?: string | readonly string[];
+  stop: optional(readStopStrings, []),
   /** The reply begins with this text, and the model goes on from it. */
-  prefix?: string;
+  prefix: optional(is.string(MAX_MESSAGE_LENGTH), ""),
   /** The most tokens of reasoning, after which the model is made to answer. */
-  reasoningBudget?: number;
+  reasoningBudget: optional(is.integer(0)),
   /** Reports each token's log-probability, and that of this many likeliest alternatives (0 to 20). */
-  logprobs?: number;
-  signal?: AbortSignal;
+  logprobs: optional(is.integer(0, 20)),
+  signal: optional(is.signal),
+};
+export interface GenerationOptions extends Options<typeof generationOptions> {}
+export type GenerationSettings = Checked<typeof generationOptions>;
+
+export function readGenerationOptions(options: GenerationOptions): GenerationSettings {
+  return readOptions(generationOptions, options, "the reply options");
 }
 
-export const generationOptionNames: readonly (keyof GenerationOptions)[] = [
-  ...samplingOptionNames,
-  "maxTokens",
-  "stop",
-  "prefix",
-  "reasoningBudget",
-  "logprobs",
-  "signal",
-];
+function readStopStrings(given: string | readonly string[], name: string): string[] {
+  const stops = is.list(is.string(1024), 64)(typeof given === "string" ? [given] : given, name);
+  if (stops.includes("")) throw invalid("some text", "a stop string", "");
+  return stops;
+}
 
-export function checkGenerationOptions(options: GenerationOptions): void {
-  readSamplingOptions(options);
-  expectInteger(options.maxTokens ?? 1, "maxTokens", 1);
-  expectString(options.prefix ?? "", "prefix", MAX_MESSAGE_LENGTH);
-  expectInteger(options.reasoningBudget ?? 0, "reasoningBudget", 0);
-  expectInteger(options.logprobs ?? 0, "logprobs", 0, 20);
-  expectSignal(options.signal);
-  for (const stop of expectArray(stopStringsOf(options), "stop", 64)) {
-    if (expectString(stop, "a stop string", 1024) === "") throw invalid("some text", "a stop string", stop);
+function readBiases(biases: Readonly<Record<number, number>>, name: string): [token: number, bias: number][] {
+  return Object.entries(expectObject(biases, name)).map(([token, bias]) => [
+    expectInteger(Number(token), `a token id in ${name}`, 0),
+    expectNumber(bias, `a bias in ${name}`, -Infinity, 1e6),
+  ]);
+}
+
+/** llama.cpp parses by recursion, so depth and length are bounded. */
+function readGrammar(grammar: string, name: string): string {
+  let depth = 0;
+  const pieces = /"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[()]/g;
+  for (const [piece] of expectString(grammar, name, MAX_GRAMMAR_LENGTH).matchAll(pieces)) {
+    depth += piece === "(" ? 1 : piece === ")" ? -1 : 0;
+    if (depth > MAX_GRAMMAR_DEPTH) throw invalid(`at most ${MAX_GRAMMAR_DEPTH} nested groups`, name, grammar);
   }
-}
-
-export function stopStringsOf({ stop = [] }: GenerationOptions): readonly string[] {
-  return typeof stop === "string" ? [stop] : stop;
+  return grammar.replace(/^\uFEFF/, "");
 }

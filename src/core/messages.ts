@@ -1,6 +1,5 @@
 import { randomUUID } from "node:crypto";
-import type { ToolCall } from "./calls";
-import { readToolCall } from "./calls";
+import { readToolCall, type ToolCall } from "./calls";
 import { expectArray, expectBoolean, expectObject, expectOneOf, expectString, invalid } from "./expect";
 import type { StopReason } from "./generation";
 import { frozenJson, type JsonObject } from "./json";

@@ -1,11 +1,12 @@
 import { newCallId, readToolCall } from "../core/calls";
 import type { Engine, GenerationHooks, PromptRequest } from "../core/engine";
 import { KvchatError } from "../core/errors";
-import { expectFunction, expectInteger, expectOptions, expectString } from "../core/expect";
+import { expectFunction } from "../core/expect";
 import { emptyUsage, type Generation, type StopReason, type TokenLogprob } from "../core/generation";
 import type { GenerationOptions } from "../core/generation-options";
 import type { JsonObject } from "../core/json";
 import { toOpenAIMessages, toOpenAITool } from "../core/openai-shape";
+import { is, type Options, optional, readOptions } from "../core/options";
 import { StatelessEngine } from "./stateless";
 
 /** An instance of the official `openai` client. */
@@ -13,13 +14,14 @@ export interface OpenAIClient {
   chat: { completions: { create(body: never, options: { signal: AbortSignal }): PromiseLike<unknown> } };
 }
 
-export interface OpenAIEngineOptions {
-  model: string;
+const openaiOptions = {
+  model: is.string(),
   /** The model's window, which the protocol has no way to ask for. */
-  contextSize: number;
+  contextSize: is.integer(8),
   /** For window policies. Default: an estimate of one token for every three bytes. */
-  countTokens?: (text: string) => number | Promise<number>;
-}
+  countTokens: optional(is.callback<(text: string) => number | Promise<number>>(), estimateTokens),
+};
+export interface OpenAIEngineOptions extends Options<typeof openaiOptions> {}
 
 interface Logprob {
   token: string;
@@ -68,18 +70,12 @@ const PARAMETERS: Partial<Record<keyof GenerationOptions, string>> = {
  */
 export function openaiEngine(client: OpenAIClient, options: OpenAIEngineOptions): Engine {
   expectFunction(client?.chat?.completions?.create, "the client's chat.completions.create");
-  const { model, contextSize, countTokens } = expectOptions(options, "openaiEngine's options", [
-    "model",
-    "contextSize",
-    "countTokens",
-  ]);
-  const count = expectFunction(countTokens ?? ((text) => Math.ceil(Buffer.byteLength(text) / 3)), "countTokens");
-  return new OpenAIEngine(
-    client,
-    expectString(model, "model"),
-    expectInteger(contextSize, "contextSize", 8),
-    async (text) => count(text),
-  );
+  const { model, contextSize, countTokens } = readOptions(openaiOptions, options, "openaiEngine's options");
+  return new OpenAIEngine(client, model, contextSize, async (text) => countTokens(text));
+}
+
+function estimateTokens(text: string): number {
+  return Math.ceil(Buffer.byteLength(text) / 3);
 }
 
 class OpenAIEngine extends StatelessEngine {

@@ -2,11 +2,11 @@ import { setImmediate } from "node:timers/promises";
 import { newCallId, readToolCall } from "../core/calls";
 import type { GenerationHooks, PromptRequest } from "../core/engine";
 import { KvchatError } from "../core/errors";
-import { expectArray, expectInteger, expectObject, expectOptions } from "../core/expect";
+import { expectArray, expectObject } from "../core/expect";
 import type { Generation } from "../core/generation";
-import type { GenerationOptions } from "../core/generation-options";
-import { stopStringsOf } from "../core/generation-options";
+import { type GenerationOptions, readGenerationOptions } from "../core/generation-options";
 import type { JsonObject } from "../core/json";
+import { is, type Options, optional, readOptions } from "../core/options";
 import { StopStrings } from "../output/stop-strings";
 import { StatelessEngine } from "./stateless";
 
@@ -18,6 +18,8 @@ type Canned =
   string | Error | { text?: string; reasoning?: string; toolCalls?: { name: string; arguments?: JsonObject }[] };
 /** An error is thrown; a function is asked when its turn comes. */
 export type ScriptedReply = Canned | ((request: RecordedRequest) => Canned | Promise<Canned>);
+
+const scriptedOptions = { contextSize: optional(is.integer(8), 4096) };
 
 /** Gives canned replies in order, a word at a time, and counts a token for each word. */
 export class ScriptedEngine extends StatelessEngine {
@@ -51,7 +53,7 @@ export class ScriptedEngine extends StatelessEngine {
     const promptTokens = await this.measure(request);
     const usage = { promptTokens, cachedTokens: 0, evaluatedTokens: promptTokens, generatedTokens: 0 };
     const generation: Generation = { text: "", stopReason: "end", usage };
-    const stops = new StopStrings(stopStringsOf(options));
+    const stops = new StopStrings(readGenerationOptions(options).stop);
     const write = (type: "text" | "reasoning", piece: string): void => {
       if (piece === "") return;
       generation[type] = (generation[type] ?? "") + piece;
@@ -91,10 +93,10 @@ export class ScriptedEngine extends StatelessEngine {
  */
 export function scriptedEngine(
   replies: readonly ScriptedReply[],
-  options: { contextSize?: number } = {},
+  options: Options<typeof scriptedOptions> = {},
 ): ScriptedEngine {
-  const { contextSize = 4096 } = expectOptions(options, "scriptedEngine's options", ["contextSize"]);
-  return new ScriptedEngine([...expectArray(replies, "replies")], expectInteger(contextSize, "contextSize", 8));
+  const { contextSize } = readOptions(scriptedOptions, options, "scriptedEngine's options");
+  return new ScriptedEngine([...expectArray(replies, "replies")], contextSize);
 }
 
 function wordsOf(text: string): string[] {

@@ -7,7 +7,6 @@ import { digest } from "../core/digest";
 import { KvchatError } from "../core/errors";
 import { writeAtomically } from "../core/files";
 import type { Fingerprint } from "../core/saved-kv";
-import type { KvType } from "../llama/context-options";
 import type { LoraAdapter } from "../llama/model";
 
 /** llama.cpp's sequence state has no version of its own, so this is the git tree in vendor/pin.json. */
@@ -20,7 +19,7 @@ export const STATE_FORMAT = "1a2271a5bca9add580b7f942c71f7bb5e7cd030f";
 export async function fingerprinter(
   shards: readonly string[],
   adapters: readonly Required<LoraAdapter>[],
-  kvType: KvType,
+  kvType: string,
 ): Promise<() => Promise<Fingerprint>> {
   const [weights, tunings] = await Promise.all(
     [shards, adapters.map(({ path }) => path)].map((paths) => Promise.all(paths.map(identify))),

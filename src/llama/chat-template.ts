@@ -1,7 +1,7 @@
 import type { ReplyFormat, TemplateHandle } from "../../binding/addon";
 import { addon } from "../../binding/load";
 import { KvchatError } from "../core/errors";
-import { expectString, invalid } from "../core/expect";
+import { invalid } from "../core/expect";
 import type { JsonObject } from "../core/json";
 import type { OpenAIMessage } from "../core/openai-shape";
 import type { Model } from "./model";
@@ -54,7 +54,7 @@ export class ChatTemplate {
           `option to its Jinja text or to one of: ${names.join(", ")}`,
       );
     }
-    const text = expectString(given, "chatTemplate", 2 ** 20).replace(/^\uFEFF/, "");
+    const text = given.replace(/^\uFEFF/, "");
     const name = text.trim().toLowerCase();
     if (names.includes(name)) return new ChatTemplate(await addon().templateCreate(model.handle, name, false), {});
     if (!/\{[{%]/.test(text)) throw invalid(`Jinja text or one of ${names.join(", ")}`, "chatTemplate", text);

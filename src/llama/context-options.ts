@@ -1,37 +1,32 @@
-import type { ContextParameters, KvType } from "../../binding/addon";
-import { expectBoolean, expectInteger, expectOneOf, expectOptions } from "../core/expect";
+import type { ContextParameters } from "../../binding/addon";
+import { is, type Options, optional, readOptions } from "../core/options";
 import { defaultThreads } from "./threads";
 
-export type { KvType };
-
-export interface ContextOptions {
-  /** Cells in the pool that all sequences share; a token takes one. Default 4096. */
-  size?: number;
-  /** Default 1; at most 256. */
-  sequences?: number;
-  /** The most tokens in one `decode` or `embed`. Default 512. */
-  batchSize?: number;
-  /** The most rows of logits from one `decode`. Default: one a sequence. */
-  maxOutputs?: number;
-  threads?: number;
+/** An engine takes these too. */
+export const computeOptions = {
+  /** Default: the physical cores that this process may use. */
+  threads: optional(is.integer(1)),
   /** `"q8_0"` halves the cache at a small loss of precision. Default `"f16"`. */
-  kvType?: KvType;
+  kvType: optional(is.oneOf(["f16", "q8_0"]), "f16"),
+};
+
+const contextOptions = {
+  /** Cells in the pool that all sequences share; a token takes one. Default 4096. */
+  size: optional(is.integer(1), 4096),
+  /** Default 1; at most 256. */
+  sequences: optional(is.integer(1, 256), 1),
+  /** The most tokens in one `decode` or `embed`. Default 512. */
+  batchSize: optional(is.integer(1)),
+  /** The most rows of logits from one `decode`. Default: one a sequence. */
+  maxOutputs: optional(is.integer(1)),
+  ...computeOptions,
   /** Makes the context serve `embed` instead of `decode`. */
-  embeddings?: boolean;
-}
+  embeddings: optional(is.boolean, false),
+};
+export interface ContextOptions extends Options<typeof contextOptions> {}
 
 export function readContextOptions(options: ContextOptions): ContextParameters {
-  const known = ["size", "sequences", "batchSize", "maxOutputs", "threads", "kvType", "embeddings"] as const;
-  const { sequences = 1, embeddings = false } = expectOptions(options, "the context options", known);
-  const size = expectInteger(options.size ?? 4096, "size", 1);
-  const batchSize = options.batchSize ?? Math.min(size, 512);
-  return {
-    size,
-    sequences: embeddings ? 1 : sequences,
-    batchSize,
-    maxOutputs: embeddings ? batchSize : (options.maxOutputs ?? sequences),
-    threads: options.threads ?? defaultThreads(),
-    kvType: expectOneOf(options.kvType ?? "f16", "kvType", ["f16", "q8_0"]),
-    embeddings: expectBoolean(embeddings, "embeddings"),
-  };
+  const read = readOptions(contextOptions, options, "the context options");
+  const { size, sequences, batchSize = Math.min(size, 512), maxOutputs = sequences, threads = defaultThreads() } = read;
+  return { ...read, batchSize, maxOutputs, threads, ...(read.embeddings && { sequences: 1, maxOutputs: batchSize }) };
 }

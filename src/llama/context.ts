@@ -1,23 +1,26 @@
 import { markAsUntransferable } from "node:worker_threads";
 import type { ContextHandle, ContextInfo } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { expectArray, expectBoolean, expectOptions, invalid } from "../core/expect";
+import { expectArray, invalid } from "../core/expect";
+import { is, type Options, optional, readOptions } from "../core/options";
 import { expectTokens, handleOf } from "./arguments";
 import { type ContextOptions, readContextOptions } from "./context-options";
 import type { Model } from "./model";
 import type { Sampler } from "./sampler";
 
-/** Tokens to add at the end of one sequence. */
-export interface Run {
-  sequence: number;
-  tokens: Int32Array;
+const runFields = {
+  sequence: is.integer(0),
+  tokens: expectTokens,
   /** Samples the token that follows. */
-  sampler?: Sampler | undefined;
+  sampler: optional((sampler: Sampler) => handleOf(sampler, "Sampler")),
   /** How many of the last tokens are guesses. The sampler goes on past each one that it confirms. */
-  guessed?: number;
+  guessed: optional(is.integer(0), 0),
   /** How many of the last tokens keep their logits. Default: those that the sampler needs. */
-  outputs?: number;
-}
+  outputs: optional(is.integer(0)),
+};
+
+/** Tokens to add at the end of one sequence. */
+export interface Run extends Options<typeof runFields> {}
 
 export interface DecodeResult {
   /**
@@ -31,6 +34,7 @@ export interface DecodeResult {
   confirmed: Int32Array;
 }
 
+const saveOptions = { partial: optional(is.boolean, false) };
 const STATUSES = ["ok", "full", "interrupted"] as const;
 
 /**
@@ -64,14 +68,8 @@ export class Context implements AsyncDisposable {
   /** Evaluates all runs as one batch and samples from it, off the event loop. */
   async decode(runs: readonly Run[]): Promise<DecodeResult> {
     const nativeRuns = Array.from(expectArray(runs, "runs", this.info.sequences), (run) => {
-      const { sequence, tokens, sampler, outputs, guessed = 0 } = expectOptions(run, "a run", RUN_FIELDS);
-      return {
-        sequence,
-        tokens: expectTokens(tokens),
-        sampler: sampler === undefined ? undefined : handleOf(sampler, "Sampler"),
-        guessed,
-        outputs: outputs ?? (sampler ? guessed + 1 : 0),
-      };
+      const read = readOptions(runFields, run, "a run");
+      return { ...read, outputs: read.outputs ?? (read.sampler ? read.guessed + 1 : 0) };
     });
     const count = nativeRuns.length;
     const out = new Int32Array(2 * count).fill(-1, 0, count);
@@ -123,8 +121,9 @@ export class Context implements AsyncDisposable {
   }
 
   /** The sequence's state. With `partial`, only what cannot be rewound: recurrent and sliding layers. */
-  async save(sequence: number, { partial = false }: { partial?: boolean } = {}): Promise<Uint8Array> {
-    const state = new Uint8Array(addon().sequenceStateSize(this.handle, sequence, expectBoolean(partial, "partial")));
+  async save(sequence: number, options: Options<typeof saveOptions> = {}): Promise<Uint8Array> {
+    const { partial } = readOptions(saveOptions, options, "save's options");
+    const state = new Uint8Array(addon().sequenceStateSize(this.handle, sequence, partial));
     await addon().sequenceSave(this.handle, sequence, partial, state);
     return state;
   }
@@ -133,13 +132,14 @@ export class Context implements AsyncDisposable {
    * Replaces the sequence, or its `partial` layers, and empties it on failure. llama.cpp checks the
    * state's shape but not its values or model. `state`'s buffer can no longer be transferred.
    */
-  async restore(sequence: number, state: Uint8Array, { partial = false }: { partial?: boolean } = {}): Promise<void> {
+  async restore(sequence: number, state: Uint8Array, options: Options<typeof saveOptions> = {}): Promise<void> {
+    const { partial } = readOptions(saveOptions, options, "restore's options");
     // Another thread reads it, so it must neither shrink nor move.
     if (!(state instanceof Uint8Array) || (state.buffer as ArrayBuffer).resizable) {
       throw invalid("a Uint8Array of fixed size", "state", state);
     }
     markAsUntransferable(state.buffer);
-    await addon().sequenceRestore(this.handle, sequence, expectBoolean(partial, "partial"), state);
+    await addon().sequenceRestore(this.handle, sequence, partial, state);
   }
 
   /** The bytes of state in use, counting shared cells once. */
@@ -157,5 +157,3 @@ export class Context implements AsyncDisposable {
     return this.dispose();
   }
 }
-
-const RUN_FIELDS = ["sequence", "tokens", "sampler", "guessed", "outputs"] as const;

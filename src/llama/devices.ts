@@ -1,7 +1,6 @@
 import type { Device } from "../../binding/addon";
 import { addon } from "../../binding/load";
 import { KvchatError } from "../core/errors";
-import { expectOneOf } from "../core/expect";
 
 export { addonPath, packageRoot, platformName } from "../../binding/load";
 
@@ -18,7 +17,7 @@ export function devices(): Device[] {
 /** Whether layers go on a GPU. One that is asked for, by kind or by a number of layers, must be there. */
 export function usesGpu(gpu: Gpu | false | undefined, gpuLayers: number | undefined): boolean {
   if (gpu === false || gpuLayers === 0) return false;
-  const wanted = gpu === undefined ? /./ : BACKEND_NAMES[expectOneOf(gpu, "gpu", GPUS)];
+  const wanted = gpu === undefined ? /./ : BACKEND_NAMES[gpu];
   if (devices().some(({ isGpu, backend }) => isGpu && wanted.test(backend))) return true;
   if (gpu === undefined && gpuLayers === undefined) return false;
   throw new KvchatError(

@@ -1,52 +1,51 @@
 import type { MemoryKind, ModelHandle, ModelInfo } from "../../binding/addon";
 import { addon } from "../../binding/load";
 import { throwIfAborted } from "../core/errors";
-import {
-  expectArray,
-  expectBoolean,
-  expectFunction,
-  expectInteger,
-  expectNumber,
-  expectOptions,
-  expectSignal,
-  expectString,
-} from "../core/expect";
+import { expectOneOf, expectString } from "../core/expect";
 import { onAbort } from "../core/lifetime";
-import { type ContextOptions, readContextOptions } from "./context-options";
-import { type Gpu, usesGpu } from "./devices";
+import { is, type Options, optional, readOptions } from "../core/options";
+import { readContextOptions } from "./context-options";
+import { GPUS, type Gpu, usesGpu } from "./devices";
 import { fitsInMemory } from "./memory";
 import { explainLoadFailure, requireGguf, shardsOf } from "./model-file";
 
 export type { MemoryKind };
 
-export interface LoraAdapter {
-  path: string;
+const adapterOptions = {
+  path: is.string(),
   /** Default 1. */
-  scale?: number;
-}
+  scale: optional(is.number(-100, 100), 1),
+};
+export interface LoraAdapter extends Options<typeof adapterOptions> {}
 
-export interface ModelOptions {
+/** An engine takes these too. */
+export const weightOptions = {
   /** Insists on this kind of GPU, or on none. Default: whichever the build finds. */
-  gpu?: Gpu | false;
-  /** Layers to put on the GPU. Default: as many as fit beside `fitFor`. */
-  gpuLayers?: number;
-  /** The context that the GPU must have room for. */
-  fitFor?: ContextOptions;
+  gpu: optional((gpu: Gpu | false, name) => gpu !== false && expectOneOf(gpu, name, GPUS)),
+  /** Layers to put on the GPU. Default: as many as fit beside the KV cache. */
+  gpuLayers: optional(is.integer(0)),
   /** LoRA adapters, applied in every context of this model. */
-  adapters?: readonly (string | LoraAdapter)[];
+  adapters: optional(is.list(readAdapter), []),
   /**
    * Reads the weights from the file as they are needed, instead of copying them into memory. It is slower, and the
    * file must not change meanwhile. Default: only for a model that does not fit in the free memory.
    */
-  mmap?: boolean;
-  /** Loads the tokenizer and no weights. */
-  vocabularyOnly?: boolean;
-  /** Called with a fraction from 0 to 1. */
-  onProgress?: (fraction: number) => void;
+  mmap: optional(is.boolean),
   /** Receives llama.cpp's log, which is otherwise dropped. */
-  logger?: (line: string) => void;
-  signal?: AbortSignal;
-}
+  logger: optional(is.callback<(line: string) => void>()),
+  signal: optional(is.signal),
+};
+
+const modelOptions = {
+  ...weightOptions,
+  /** The context that the GPU must have room for. */
+  fitFor: optional(readContextOptions, {}),
+  /** Loads the tokenizer and no weights. */
+  vocabularyOnly: optional(is.boolean, false),
+  /** Called with a fraction from 0 to 1. */
+  onProgress: optional(is.callback<(fraction: number) => void>(), () => {}),
+};
+export interface ModelOptions extends Options<typeof modelOptions> {}
 
 const POLL_MS = 50;
 
@@ -73,47 +72,33 @@ export class Model implements AsyncDisposable {
 
   /** Loads off the event loop. For a split model, `path` may name any shard. */
   static async load(path: string, options: ModelOptions = {}): Promise<Model> {
-    const known = [
-      "gpu",
-      "gpuLayers",
-      "fitFor",
-      "adapters",
-      "mmap",
-      "vocabularyOnly",
-      "onProgress",
-      "logger",
-      "signal",
-    ] as const;
-    const { gpuLayers, vocabularyOnly = false, logger } = expectOptions(options, "the model options", known);
-    const onProgress = expectFunction(options.onProgress ?? (() => {}), "onProgress");
-    const signal = expectSignal(options.signal);
+    const read = readOptions(modelOptions, options, "the model options");
+    const { gpuLayers, adapters, vocabularyOnly, logger, onProgress, signal } = read;
     const shards = shardsOf(expectString(path, "the model's path"));
-    if (gpuLayers !== undefined) expectInteger(gpuLayers, "gpuLayers", 0);
-    const onGpu = usesGpu(options.gpu, gpuLayers);
+    const onGpu = usesGpu(read.gpu, gpuLayers);
+    for (const file of [...shards, ...adapters.map((adapter) => adapter.path)]) await requireGguf(file);
     const parameters = {
-      path: shards[0]!,
+      path: shards[0] ?? path,
       gpuLayers: onGpu ? (gpuLayers ?? -1) : 0,
-      fitFor:
-        onGpu && gpuLayers === undefined && !vocabularyOnly ? readContextOptions(options.fitFor ?? {}) : undefined,
-      vocabularyOnly: expectBoolean(vocabularyOnly, "vocabularyOnly"),
-      adapters: expectArray(options.adapters ?? [], "adapters").map(readAdapter),
+      fitFor: onGpu && gpuLayers === undefined && !vocabularyOnly ? read.fitFor : undefined,
+      vocabularyOnly,
+      adapters,
+      mmap: read.mmap ?? !(await fitsInMemory(shards)),
     };
-    for (const file of [...shards, ...parameters.adapters.map((adapter) => adapter.path)]) await requireGguf(file);
-    const mmap = expectBoolean(options.mmap ?? !(await fitsInMemory(shards)), "mmap");
 
-    const native = addon().modelCreate(logger !== undefined && Boolean(expectFunction(logger, "logger")));
+    const native = addon().modelCreate(logger !== undefined);
     const stopLogging = logger ? poll(() => forwardLog(native, logger)) : () => {};
     const stopListening = onAbort(signal, () => addon().modelCancel(native));
     const stopProgress = poll(() => onProgress(addon().modelProgress(native)));
     try {
       await addon()
-        .modelLoad(native, { ...parameters, mmap })
+        .modelLoad(native, parameters)
         .catch((cause) => {
           if (!signal?.aborted) throw explainLoadFailure(path, cause);
         })
         .finally(stopProgress);
       throwIfAborted(signal, "Loading the model");
-      return new Model(native, shards, parameters.adapters, mmap, stopLogging);
+      return new Model(native, shards, adapters, parameters.mmap, stopLogging);
     } catch (error) {
       stopLogging();
       addon().modelRelease(native);
@@ -136,10 +121,8 @@ export class Model implements AsyncDisposable {
   }
 }
 
-function readAdapter(adapter: string | LoraAdapter): Required<LoraAdapter> {
-  const { path, scale = 1 } =
-    typeof adapter === "string" ? { path: adapter } : expectOptions(adapter, "an adapter", ["path", "scale"]);
-  return { path: expectString(path, "an adapter's path"), scale: expectNumber(scale, "an adapter's scale", -100, 100) };
+function readAdapter(adapter: string | LoraAdapter, name: string): Required<LoraAdapter> {
+  return is.options(adapterOptions)(typeof adapter === "string" ? { path: adapter } : adapter, name);
 }
 
 function forwardLog(native: ModelHandle, logger: (line: string) => void): void {

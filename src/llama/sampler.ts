@@ -1,10 +1,16 @@
 import type { ModelHandle, SamplerHandle, SamplerParameters } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { expectBoolean, expectOptions } from "../core/expect";
-import type { SamplingOptions } from "../core/generation-options";
+import { MAX_SEED, type SamplingOptions, samplingOptions } from "../core/generation-options";
+import { type Checked, is, type Options, optional, readOptions } from "../core/options";
 import { expectTokens, handleOf } from "./arguments";
 import type { Model } from "./model";
-import { readSamplingOptions, samplingOptionNames } from "./sampling-options";
+
+type Settings = Checked<typeof samplingOptions> & Partial<Pick<SamplerParameters, "format" | "reasoningBudget">>;
+
+const acceptOptions = { inReply: optional(is.boolean, false) };
+
+/** Dividing by less would overflow, and the choice is the likeliest token anyway. */
+const GREEDY_BELOW = 1e-4;
 
 /** Picks the tokens of one reply. Pass it to `Context.decode`, which samples off the event loop. */
 export class Sampler implements Disposable {
@@ -18,23 +24,26 @@ export class Sampler implements Disposable {
   constructor(model: Model, options: undefined, built: SamplerHandle);
   constructor(model: Model, options: SamplingOptions = {}, built?: SamplerHandle) {
     this.#model = handleOf(model, "Model");
-    expectOptions(options, "the sampling options", samplingOptionNames);
-    this.handle = built ?? addon().samplerCreate(this.#model, readSamplingOptions(options));
+    this.handle =
+      built ??
+      addon().samplerCreate(this.#model, parametersOf(readOptions(samplingOptions, options, "the sampling options")));
   }
 
   /**
    * Grammars and DRY take milliseconds to set up, so those are built off the event loop.
    * @internal
    */
-  static async from(model: Model, parameters: SamplerParameters): Promise<Sampler> {
+  static async from(model: Model, settings: Settings): Promise<Sampler> {
+    const parameters = parametersOf(settings);
     const isSlow = parameters.format !== undefined || parameters.grammar !== "" || parameters.dryMultiplier > 0;
     const create = isSlow ? addon().samplerCreateAsync : addon().samplerCreate;
     return new Sampler(model, undefined, await create(model.handle, parameters));
   }
 
   /** Shows the penalties tokens that this sampler did not pick. Those `inReply` also advance the grammar. */
-  accept(tokens: Int32Array, { inReply = false }: { inReply?: boolean } = {}): void {
-    addon().samplerAccept(this.#model, this.handle, expectTokens(tokens), expectBoolean(inReply, "inReply"));
+  accept(tokens: Int32Array, options: Options<typeof acceptOptions> = {}): void {
+    const { inReply } = readOptions(acceptOptions, options, "accept's options");
+    addon().samplerAccept(this.#model, this.handle, expectTokens(tokens), inReply);
   }
 
   dispose(): void {
@@ -45,4 +54,19 @@ export class Sampler implements Disposable {
   [Symbol.dispose](): void {
     this.dispose();
   }
+}
+
+function parametersOf({ temperature, seed, dry, xtc, reasoningBudget = -1, ...same }: Settings): SamplerParameters {
+  return {
+    ...same,
+    temperature: temperature < GREEDY_BELOW ? 0 : temperature,
+    seed: seed ?? Math.floor(Math.random() * MAX_SEED),
+    reasoningBudget,
+    dryMultiplier: dry.multiplier,
+    dryBase: dry.base,
+    dryAllowedLength: dry.allowedLength,
+    dryBreakers: dry.breakers,
+    xtcProbability: xtc.probability,
+    xtcThreshold: xtc.threshold,
+  };
 }

@@ -1,20 +1,21 @@
 import { type ModelHandle, TokenFlag } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { expectBoolean, expectInteger, expectOptions, expectString } from "../core/expect";
+import { expectBoolean, expectInteger, expectString } from "../core/expect";
+import { MAX_MESSAGE_LENGTH } from "../core/messages";
+import { is, type Options, optional, readOptions } from "../core/options";
 import { expectTokens, handleOf } from "./arguments";
 import type { Model } from "./model";
 import { splitForTokenizer } from "./text-pieces";
 
-export interface EncodeOptions {
+const encodeOptions = {
   /** Reads spellings such as `<|im_end|>` as control tokens. Never set it for users' text. */
-  parseSpecial?: boolean;
+  parseSpecial: optional(is.boolean),
   /** Adds the start and end tokens that the vocabulary asks for. */
-  addSpecial?: boolean;
+  addSpecial: optional(is.boolean),
   /** The text follows other text, so SentencePiece must not put a space before it. */
-  continues?: boolean;
-}
-
-export const MAX_TEXT_LENGTH: number = 2 ** 24;
+  continues: optional(is.boolean),
+};
+export interface EncodeOptions extends Options<typeof encodeOptions> {}
 
 /** Takes SentencePiece's leading space in place of the text, and merges with nothing. */
 const SPACE_CATCHER = "\u0001";
@@ -69,7 +70,7 @@ export class Tokenizer {
     let length = -8 * expectTokens(tokens).length;
     for (;;) {
       const out = new Uint8Array(-length);
-      length = addon().tokenizerPieces(this.#model, tokens, showControl, out);
+      length = addon().tokenizerPieces(this.#model, tokens, expectBoolean(showControl, "showControl"), out);
       if (length >= 0) return out.subarray(0, length);
     }
   }
@@ -96,13 +97,9 @@ export class Tokenizer {
   }
 
   #pieces(text: string, options: EncodeOptions): { input: string; skip: number }[] {
-    for (const [name, value] of Object.entries(
-      expectOptions(options, "the encode options", ["parseSpecial", "addSpecial", "continues"]),
-    )) {
-      expectBoolean(value ?? false, name);
-    }
-    return splitForTokenizer(expectString(text, "text", MAX_TEXT_LENGTH)).map((piece, index) => {
-      const skip = index > 0 || options.continues ? this.#spaceCatcherLength() : 0;
+    const { continues } = readOptions(encodeOptions, options, "the encode options");
+    return splitForTokenizer(expectString(text, "text", MAX_MESSAGE_LENGTH)).map((piece, index) => {
+      const skip = index > 0 || continues ? this.#spaceCatcherLength() : 0;
       return { input: skip > 0 ? SPACE_CATCHER + piece : piece, skip };
     });
   }

@@ -1,8 +1,6 @@
-import type { ToolCall } from "../core/calls";
-import { isArgumentObject, newCallId } from "../core/calls";
+import { isArgumentObject, newCallId, type ToolCall } from "../core/calls";
 import type { OpenAIMessage } from "../core/openai-shape";
-import type { ReplyFormat } from "../llama/chat-template";
-import { parseReply } from "../llama/chat-template";
+import { parseReply, type ReplyFormat } from "../llama/chat-template";
 
 export interface Delta {
   text: string;

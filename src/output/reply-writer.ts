@@ -1,6 +1,5 @@
 import type { Generation, ReplyEvent, StopReason, TokenLogprob } from "../core/generation";
-import type { GenerationOptions } from "../core/generation-options";
-import { stopStringsOf } from "../core/generation-options";
+import type { GenerationSettings } from "../core/generation-options";
 import type { ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { logprobOf } from "./logprobs";
@@ -27,24 +26,24 @@ export class ReplyWriter {
   constructor(
     private readonly tokenText: TokenText,
     private readonly format: ReplyFormat,
-    private readonly options: GenerationOptions,
+    private readonly options: GenerationSettings,
     prefix: Int32Array,
     private readonly onEvent: (event: ReplyEvent) => void = () => {},
   ) {
     this.tokens = [...prefix];
-    this.#exempt = options.prefix?.length ?? 0;
+    this.#exempt = options.prefix.length;
     this.#read = tokenText.reader();
     // A grammar of the caller's describes the whole reply, whatever the template expects.
     this.#parser = !options.grammar && ReplyParser.isNeededFor(format) ? new ReplyParser(format) : undefined;
     this.#formatStops = new StopStrings(format.stops);
-    this.#stops = new StopStrings(stopStringsOf(options));
+    this.#stops = new StopStrings(options.stop);
   }
 
   /** Returns whether the reply goes on. */
   push(token: number, logits: () => Float32Array): boolean {
     const { tokenizer } = this.tokenText;
     this.#lastTokenAt = performance.now();
-    if (this.#firstTokenAt === undefined) this.#write(this.options.prefix ?? "");
+    if (this.#firstTokenAt === undefined) this.#write(this.options.prefix);
     this.#firstTokenAt ??= this.#lastTokenAt;
     if (tokenizer.endsGeneration(token)) {
       this.#stopReason = "end";

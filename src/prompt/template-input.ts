@@ -1,8 +1,7 @@
 import type { ToolCall } from "../core/calls";
 import type { PromptRequest } from "../core/engine";
 import type { JsonObject } from "../core/json";
-import type { PromptMessage } from "../core/messages";
-import { unansweredCalls } from "../core/messages";
+import { type PromptMessage, unansweredCalls } from "../core/messages";
 import { toOpenAIMessage, toOpenAITool } from "../core/openai-shape";
 import type { TemplateInput } from "../llama/chat-template";
 import { type Escaper, mark, markStart } from "./placeholders";

@@ -1,5 +1,4 @@
-import type { ToolChoice, ToolDefinition } from "../core/calls";
-import { newCallId } from "../core/calls";
+import { newCallId, type ToolChoice, type ToolDefinition } from "../core/calls";
 import { KvchatError } from "../core/errors";
 import { expectArray, expectObject, invalid } from "../core/expect";
 import type { StopReason } from "../core/generation";

@@ -3,12 +3,13 @@ import { open, readdir, readFile, rm, stat } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { digest } from "../core/digest";
 import { hasCode, KvchatError } from "../core/errors";
-import { expectOptions, expectString } from "../core/expect";
+import { expectString } from "../core/expect";
 import { ifMissing, readRange, withFile, writeAll, writeAtomically } from "../core/files";
+import { readOptions } from "../core/options";
 import { type Line, readLog, successorOf } from "./json-lines";
 import { nextItems, type Position, readListOptions, toPage } from "./paging";
 import { expiry, keyText } from "./rows";
-import type { Store, StoreKey, StoreOptions } from "./store";
+import { type Store, type StoreKey, type StoreOptions, storeOptions } from "./store";
 
 const FORMAT_VERSION = 1;
 const LOG_NAME = /^[0-9a-f]{32}\.jsonl$/;
@@ -19,7 +20,8 @@ const MIN_SWEEP_INTERVAL_MS = 60_000;
 /** Conversations as JSON Lines files, only ever appended to. Processes on one machine may share the folder. */
 export function fileStore(folder: string, options: StoreOptions = {}): Store {
   const root = resolve(expectString(folder, "fileStore's folder"));
-  const oldest = expiry(expectOptions(options, "fileStore's options", ["ttlMs"]));
+  const { ttlMs } = readOptions(storeOptions, options, "fileStore's options");
+  const oldest = expiry(ttlMs);
   const folderOf = (owner: string | undefined): string => join(root, digest(keyText(owner)));
   const pathOf = ({ owner, id }: StoreKey): string => join(folderOf(owner), `${digest(keyText(id))}.jsonl`);
   let sweptAt = -Infinity;
@@ -46,8 +48,7 @@ export function fileStore(folder: string, options: StoreOptions = {}): Store {
 
   /** Expired logs must leave the disk even if no one asks for them again. */
   async function sweep(): Promise<void> {
-    if (options.ttlMs === undefined || Date.now() - sweptAt < Math.max(MIN_SWEEP_INTERVAL_MS, options.ttlMs / 10))
-      return;
+    if (ttlMs === undefined || Date.now() - sweptAt < Math.max(MIN_SWEEP_INTERVAL_MS, ttlMs / 10)) return;
     sweptAt = Date.now();
     for (const name of await readdir(root)) if (/^[0-9a-f]{32}$/.test(name)) await logsIn(join(root, name));
   }
@@ -89,8 +90,8 @@ export function fileStore(folder: string, options: StoreOptions = {}): Store {
       return bytes && readHeader(bytes, path) ? readLog(bytes, path) : [];
     },
 
-    async list(listOptions) {
-      const { owner, limit, before } = readListOptions(listOptions);
+    async list(paging) {
+      const { owner, limit, before } = readListOptions(paging);
       const items = [];
       for (const log of nextItems(await logsIn(folderOf(owner)), before, Infinity)) {
         const path = join(folderOf(owner), log.tieBreak);
@@ -111,8 +112,8 @@ export function fileStore(folder: string, options: StoreOptions = {}): Store {
 }
 
 function readHeader(bytes: Buffer, path: string): { id: string } {
-  const [first] = bytes.toString("utf8", 0, HEADER_BYTES).trimStart().split("\n");
-  const [, version, id] = /^\{"kvchat":\s*(\d+),\s*"id":\s*("(?:[^"\\]|\\.)*")/.exec(first!) ?? [];
+  const [first = ""] = bytes.toString("utf8", 0, HEADER_BYTES).trimStart().split("\n");
+  const [, version, id] = /^\{"kvchat":\s*(\d+),\s*"id":\s*("(?:[^"\\]|\\.)*")/.exec(first) ?? [];
   if (id === undefined) throw new KvchatError("DAMAGED", `${path} is damaged at line 1`);
   if (Number(version) !== FORMAT_VERSION)
     throw new KvchatError("UNSUPPORTED", `${path} has format version ${version}; upgrade kvchat`);

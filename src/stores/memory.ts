@@ -1,7 +1,7 @@
-import { expectInteger, expectOptions } from "../core/expect";
+import { is, type Options, optional, readOptions } from "../core/options";
 import { nextItems, readListOptions, toPage } from "./paging";
 import { expiry, keyText, parseRecords } from "./rows";
-import type { Store, StoreKey, StoreOptions } from "./store";
+import { type Store, type StoreKey, type StoreOptions, storeOptions } from "./store";
 
 interface Log extends StoreKey {
   rows: { version: string; data: string }[];
@@ -9,15 +9,17 @@ interface Log extends StoreKey {
   bytes: number;
 }
 
-export interface MemoryStoreOptions extends StoreOptions {
+const memoryOptions = {
+  ...storeOptions,
   /** Past this size the conversations written longest ago are deleted. Default: no limit. */
-  maxBytes?: number;
-}
+  maxBytes: optional(is.amount(1)),
+};
+export interface MemoryStoreOptions extends StoreOptions, Options<typeof memoryOptions> {}
 
 /** Conversations that last as long as the process. */
 export function memoryStore(options: MemoryStoreOptions = {}): Store {
-  const oldest = expiry(expectOptions(options, "memoryStore's options", ["ttlMs", "maxBytes"]));
-  const maxBytes = options.maxBytes === undefined ? Infinity : expectInteger(options.maxBytes, "maxBytes", 1);
+  const { ttlMs, maxBytes = Infinity } = readOptions(memoryOptions, options, "memoryStore's options");
+  const oldest = expiry(ttlMs);
   let totalBytes = 0;
   /** In the order of their last writes. */
   const logs = new Map<string, Log>();
@@ -37,16 +39,17 @@ export function memoryStore(options: MemoryStoreOptions = {}): Store {
     async append(key, previous, { version, data }) {
       const { rows = [], bytes: before = 0 } = unexpired().get(nameOf(key)) ?? {};
       if ((rows.at(-1)?.version ?? null) !== previous) return false;
-      rows.push({ version, data: JSON.stringify(data) });
-      const bytes = before + Buffer.byteLength(rows.at(-1)!.data);
+      const text = JSON.stringify(data);
+      rows.push({ version, data: text });
+      const bytes = before + Buffer.byteLength(text);
       remove(nameOf(key));
       logs.set(nameOf(key), { ...key, rows, bytes, updatedAt: Date.now() });
       totalBytes += bytes;
       return true;
     },
     read: (key) => parseRecords(unexpired().get(nameOf(key))?.rows.slice() ?? []),
-    async list(listOptions) {
-      const { owner, limit, before } = readListOptions(listOptions);
+    async list(paging) {
+      const { owner, limit, before } = readListOptions(paging);
       const own = [...unexpired().values()].filter((log) => log.owner === owner);
       return toPage(
         nextItems(

@@ -1,5 +1,6 @@
-import { expectInteger, expectOptions, expectString, invalid } from "../core/expect";
-import { type ConversationPage, type ListOptions, MAX_KEY_LENGTH } from "./store";
+import { invalid } from "../core/expect";
+import { readOptions } from "../core/options";
+import { type ConversationPage, type ListOptions, listOptions } from "./store";
 
 /** A place in a listing. `tieBreak` orders the conversations that were written at the same time. */
 export interface Position {
@@ -7,24 +8,12 @@ export interface Position {
   tieBreak: string;
 }
 
-export function readListOptions(options: ListOptions = {}): {
-  owner: string | undefined;
-  limit: number;
-  before: Position;
-} {
-  const { owner, limit = 50, cursor } = expectOptions(options, "the list options", ["owner", "limit", "cursor"]);
-  const text =
-    cursor === undefined
-      ? `${Number.MAX_SAFE_INTEGER} `
-      : Buffer.from(expectString(cursor, "cursor"), "base64url").toString();
-  const [, time, tieBreak] = /^(\d+) ([^\0]*)$/.exec(text) ?? [];
+export function readListOptions(options: ListOptions = {}): { owner?: string; limit: number; before: Position } {
+  const { owner, limit, cursor } = readOptions(listOptions, options, "the list options");
+  const text = cursor === undefined ? `${Number.MAX_SAFE_INTEGER} ` : Buffer.from(cursor, "base64url").toString();
+  const [, time, tieBreak = ""] = /^(\d+) ([^\0]*)$/.exec(text) ?? [];
   if (!Number.isSafeInteger(Number(time))) throw invalid("the cursor of a page", "cursor", cursor);
-  if (owner !== undefined) expectString(owner, "owner", MAX_KEY_LENGTH);
-  return {
-    owner,
-    limit: expectInteger(limit, "limit", 1, 1000),
-    before: { updatedAt: Number(time), tieBreak: tieBreak! },
-  };
+  return { owner, limit, before: { updatedAt: Number(time), tieBreak } };
 }
 
 /** For stores that list in memory: the next `limit` + 1 items, newest first. */

@@ -1,6 +1,7 @@
-import { expectFunction, expectOptions } from "../core/expect";
+import { expectFunction } from "../core/expect";
+import { type Options, readOptions } from "../core/options";
 import { listedRow, readListOptions, toPage } from "./paging";
-import { expectTablePrefix, expiry, keyText, parseRecords } from "./rows";
+import { expiry, keyText, parseRecords, tableOptions } from "./rows";
 import type { Store, StoreKey, StoreOptions } from "./store";
 
 /** A Pool or Client of the `pg` package. */
@@ -8,18 +9,15 @@ export interface PostgresClient {
   query(text: string, values?: unknown[]): Promise<{ rows: unknown[] }>;
 }
 
-export interface PostgresStoreOptions extends StoreOptions {
-  /** Default `"kvchat"`. */
-  tablePrefix?: string;
-}
+export interface PostgresStoreOptions extends StoreOptions, Options<typeof tableOptions> {}
 
 const SWEEP_BATCH = 16;
 
 /** Conversations in two tables of your database, which it creates on first use. Each write is one statement. */
 export function postgresStore(client: PostgresClient, options: PostgresStoreOptions = {}): Store {
   expectFunction(client?.query, "the client's query");
-  const oldest = expiry(expectOptions(options, "postgresStore's options", ["ttlMs", "tablePrefix"]));
-  const prefix = expectTablePrefix(options.tablePrefix);
+  const { ttlMs, tablePrefix: prefix } = readOptions(tableOptions, options, "postgresStore's options");
+  const oldest = expiry(ttlMs);
   const [logs, records] = [`${prefix}_conversations`, `${prefix}_records`];
   // The data is text because jsonb would reorder keys and refuse \u0000. The lock lets servers start together.
   const schema = `DO $$ BEGIN

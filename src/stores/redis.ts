@@ -1,18 +1,21 @@
 import { digest } from "../core/digest";
-import { expectFunction, expectOptions, expectString } from "../core/expect";
+import { expectFunction } from "../core/expect";
+import { is, type Options, optional, readOptions } from "../core/options";
 import { listedRow, readListOptions, toPage } from "./paging";
 import { expiry, keyText, parseRecords } from "./rows";
-import type { Store, StoreKey, StoreOptions } from "./store";
+import { type Store, type StoreKey, type StoreOptions, storeOptions } from "./store";
 
 /** A connected client of the `redis` package. */
 export interface RedisClient {
   sendCommand(args: string[]): Promise<unknown>;
 }
 
-export interface RedisStoreOptions extends StoreOptions {
+const redisOptions = {
+  ...storeOptions,
   /** Default `"kvchat:"`. */
-  keyPrefix?: string;
-}
+  keyPrefix: optional(is.string(), "kvchat:"),
+};
+export interface RedisStoreOptions extends StoreOptions, Options<typeof redisOptions> {}
 
 const TIME_DIGITS = 16;
 
@@ -41,8 +44,8 @@ const DELETE = `${PREAMBLE}
 /** Conversations as Redis lists. They are as durable as the server's `appendfsync` setting. */
 export function redisStore(client: RedisClient, options: RedisStoreOptions = {}): Store {
   expectFunction(client?.sendCommand, "the client's sendCommand");
-  const oldest = expiry(expectOptions(options, "redisStore's options", ["ttlMs", "keyPrefix"]));
-  const prefix = expectString(options.keyPrefix ?? "kvchat:", "keyPrefix");
+  const { ttlMs, keyPrefix: prefix } = readOptions(redisOptions, options, "redisStore's options");
+  const oldest = expiry(ttlMs);
   const indexOf = (owner: string | undefined): string => `${prefix}{${digest(keyText(owner))}}`;
   const logOf = ({ owner, id }: StoreKey): string => `${indexOf(owner)}:${digest(keyText(id))}`;
   const sortable = (time: number): string => String(Math.max(0, time)).padStart(TIME_DIGITS, "0");
@@ -69,7 +72,7 @@ export function redisStore(client: RedisClient, options: RedisStoreOptions = {})
         `${version} ${JSON.stringify(data)}`,
         sortable(Date.now()),
         sortable(oldest()),
-        String(options.ttlMs ?? ""),
+        String(ttlMs ?? ""),
       ),
     async read(key) {
       const rows = (await client.sendCommand(["LRANGE", logOf(key), "0", "-1"])) as string[];

@@ -1,6 +1,7 @@
-import { expectInteger, invalid } from "../core/expect";
+import { invalid } from "../core/expect";
 import { breather } from "../core/lifetime";
-import type { StoredRecord, StoreOptions } from "./store";
+import { optional } from "../core/options";
+import { type StoredRecord, storeOptions } from "./store";
 
 /** Any string as plain text without NUL or lone surrogates, which databases refuse or change. */
 export function keyText(value: string | undefined): string {
@@ -8,8 +9,7 @@ export function keyText(value: string | undefined): string {
 }
 
 /** Returns a function giving the time of the oldest write that has not expired. */
-export function expiry({ ttlMs }: StoreOptions): () => number {
-  if (ttlMs !== undefined) expectInteger(ttlMs, "ttlMs", 1, Number.MAX_SAFE_INTEGER);
+export function expiry(ttlMs: number | undefined): () => number {
   return () => (ttlMs === undefined ? 0 : Date.now() - ttlMs);
 }
 
@@ -24,7 +24,13 @@ export async function parseRecords(rows: readonly { version: string; data: strin
   return records;
 }
 
-export function expectTablePrefix(prefix: unknown = "kvchat"): string {
+export const tableOptions = {
+  ...storeOptions,
+  /** Default `"kvchat"`. */
+  tablePrefix: optional(expectTablePrefix, "kvchat"),
+};
+
+function expectTablePrefix(prefix: string, name: string): string {
   if (typeof prefix === "string" && /^[a-z_][a-z0-9_]{0,39}$/.test(prefix)) return prefix;
-  throw invalid("up to 40 lower-case letters, digits or underscores", "tablePrefix", prefix);
+  throw invalid("up to 40 lower-case letters, digits or underscores", name, prefix);
 }

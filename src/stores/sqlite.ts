@@ -1,7 +1,8 @@
 import { setImmediate } from "node:timers/promises";
-import { expectFunction, expectOptions } from "../core/expect";
+import { expectFunction } from "../core/expect";
+import { type Options, readOptions } from "../core/options";
 import { listedRow, readListOptions, toPage } from "./paging";
-import { expectTablePrefix, expiry, keyText, parseRecords } from "./rows";
+import { expiry, keyText, parseRecords, tableOptions } from "./rows";
 import type { Store, StoreKey, StoreOptions } from "./store";
 
 type Value = string | number;
@@ -12,10 +13,7 @@ export interface SqliteDatabase {
   prepare(sql: string): { run(...values: Value[]): { changes: number | bigint }; all(...values: Value[]): unknown[] };
 }
 
-export interface SqliteStoreOptions extends StoreOptions {
-  /** Default `"kvchat"`. */
-  tablePrefix?: string;
-}
+export interface SqliteStoreOptions extends StoreOptions, Options<typeof tableOptions> {}
 
 const READ_BATCH = 500;
 const SWEEP_BATCH = 16;
@@ -23,8 +21,8 @@ const SWEEP_BATCH = 16;
 /** Conversations in two tables of your database, which it creates. It sets `synchronous = FULL`. */
 export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOptions = {}): Store {
   expectFunction(database?.prepare, "the database's prepare");
-  const oldest = expiry(expectOptions(options, "sqliteStore's options", ["ttlMs", "tablePrefix"]));
-  const prefix = expectTablePrefix(options.tablePrefix);
+  const { ttlMs, tablePrefix: prefix } = readOptions(tableOptions, options, "sqliteStore's options");
+  const oldest = expiry(ttlMs);
   const [logs, records] = [`${prefix}_conversations`, `${prefix}_records`];
   database.exec(`
     PRAGMA synchronous = FULL;

@@ -1,4 +1,5 @@
 import type { JsonObject } from "../core/json";
+import { is, isOwner, type Options, optional } from "../core/options";
 
 /** Ids are per owner, so one owner cannot tell which ids another uses. */
 export interface StoreKey {
@@ -13,13 +14,14 @@ export interface StoredRecord {
   data: JsonObject;
 }
 
-export interface ListOptions {
-  owner?: string;
+export const listOptions = {
+  owner: isOwner,
   /** Default 50; at most 1000. */
-  limit?: number;
+  limit: optional(is.integer(1, 1000), 50),
   /** From the previous page. */
-  cursor?: string;
-}
+  cursor: optional(is.string()),
+};
+export interface ListOptions extends Options<typeof listOptions> {}
 
 export interface ConversationPage {
   /** The most recently written first. */
@@ -42,9 +44,8 @@ export interface Store {
   delete(key: StoreKey): Promise<boolean>;
 }
 
-export interface StoreOptions {
+export const storeOptions = {
   /** A conversation expires this long after its last write. Default: never. */
-  ttlMs?: number;
-}
-
-export const MAX_KEY_LENGTH = 256;
+  ttlMs: optional(is.amount(1)),
+};
+export interface StoreOptions extends Options<typeof storeOptions> {}

@@ -1,6 +1,5 @@
 import { digest } from "../core/digest";
-import type { Engine, PromptRequest } from "../core/engine";
-import { expectEngine } from "../core/engine";
+import { type Engine, expectEngine, type PromptRequest } from "../core/engine";
 import { invalid } from "../core/expect";
 import type { Generation, ReplyEvent } from "../core/generation";
 import { onAbort } from "../core/lifetime";

@@ -1,59 +1,59 @@
-import type { ToolChoice, ToolDefinition } from "../core/calls";
+import type { ToolChoice } from "../core/calls";
 import type { PromptRequest } from "../core/engine";
-import { expectBoolean, expectInteger, expectOptions, invalid } from "../core/expect";
-import type { GenerationOptions } from "../core/generation-options";
-import { checkGenerationOptions, generationOptionNames } from "../core/generation-options";
-import type { MessageInput } from "../core/messages";
+import { expectOneOf, invalid } from "../core/expect";
+import { type GenerationOptions, generationOptions } from "../core/generation-options";
+import { is, type Options, optional, readOptions } from "../core/options";
 import { type CompiledSchema, compileSchema, type Schema } from "./tools/schema";
-import { checkToolChoice } from "./tools/tool";
+import type { Tool } from "./tools/tool";
 
-export interface ReplyOptions<S extends Schema | undefined = undefined> extends GenerationOptions {
+export const replyOptions = {
+  ...generationOptions,
+  /** False switches a thinking model's reasoning off. Default: the conversation's setting. */
+  reasoning: optional(is.boolean),
+  /** `"required"` or a name forces a call in the turn's first step; later steps may answer. Default `"auto"`. */
+  toolChoice: optional(readToolChoice),
+  /** The most times that the model runs in one turn of tool calls. Default 16. */
+  maxSteps: optional(is.integer(1, 1000), 16),
+  schema: optional(compileSchema),
+};
+
+export interface ReplyOptions<S extends Schema | undefined = undefined>
+  extends GenerationOptions,
+    Omit<Options<typeof replyOptions>, "schema"> {
   /** The reply is JSON of this shape, and the result's `value` is its validated value. */
   schema?: S;
-  /** False switches a thinking model's reasoning off. Default: the conversation's setting. */
-  reasoning?: boolean;
-  /** A call that is required is required of the first step only. Default `"auto"`. */
-  toolChoice?: ToolChoice;
-  /** The most times that the model runs in one turn of tool calls. Default 16. */
-  maxSteps?: number;
 }
 
-export interface SendOptions<S extends Schema | undefined = undefined>
-  extends ReplyOptions<S>,
-    Pick<MessageInput, "pinned" | "metadata"> {}
-
 export interface TurnOptions {
+  /** As they were given, since a remote engine has defaults of its own. */
   generation: GenerationOptions;
   prompt: Pick<PromptRequest, "toolChoice" | "schema" | "reasoning">;
   schema: CompiledSchema | undefined;
   maxSteps: number;
 }
 
-export function readReplyOptions(
-  options: ReplyOptions<Schema | undefined>,
-  tools: readonly ToolDefinition[],
-): TurnOptions {
-  const known = [...generationOptionNames, "schema", "reasoning", "toolChoice", "maxSteps"] as const;
-  const {
-    schema: given,
-    reasoning,
-    toolChoice,
-    maxSteps = 16,
-    ...generation
-  } = expectOptions(options, "the reply options", known);
-  checkGenerationOptions(generation);
-  if (given !== undefined && generation.grammar)
-    throw invalid("either a schema or a grammar", "the reply options", options);
-  checkToolChoice(toolChoice, tools, given !== undefined || Boolean(generation.grammar));
-  const schema = given === undefined ? undefined : compileSchema(given, "schema");
-  return {
-    generation,
-    prompt: {
-      toolChoice,
-      schema: schema?.json,
-      ...(reasoning !== undefined && { reasoning: expectBoolean(reasoning, "reasoning") }),
-    },
-    schema,
-    maxSteps: expectInteger(maxSteps, "maxSteps", 1, 1000),
-  };
+export function readReplyOptions(options: ReplyOptions<Schema | undefined>, tools: readonly Tool[]): TurnOptions {
+  const { schema, grammar, reasoning, toolChoice, maxSteps } = readOptions(replyOptions, options, "the reply options");
+  if (schema && grammar) throw invalid("either a schema or a grammar", "the reply options", options);
+  checkToolChoice(toolChoice, tools, Boolean(schema || grammar));
+  const generation = Object.fromEntries(
+    Object.entries(options).filter(([name, value]) => name in generationOptions && value !== null),
+  );
+  const prompt = { toolChoice, schema: schema?.json, ...(reasoning !== undefined && { reasoning }) };
+  return { generation, prompt, schema, maxSteps };
+}
+
+function readToolChoice(choice: ToolChoice, name: string): ToolChoice {
+  return typeof choice === "object" ? choice : expectOneOf(choice, name, ["auto", "required", "none"]);
+}
+
+/** `constrained`: the reply has a schema or grammar, which leaves no room for a call. */
+function checkToolChoice(choice: ToolChoice | undefined, tools: readonly Tool[], constrained: boolean): void {
+  if (choice === "none") return;
+  if (constrained && tools.length > 0)
+    throw invalid('"none", since a schema or grammar rules out calls,', "toolChoice", choice);
+  if (choice === undefined || choice === "auto") return;
+  if (tools.length === 0) throw invalid('"auto" or "none", since there are no tools,', "toolChoice", choice);
+  const names = tools.map(({ name }) => name);
+  if (choice !== "required") expectOneOf(choice.name, "the name in toolChoice", names);
 }

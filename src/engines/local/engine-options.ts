@@ -1,73 +1,60 @@
-import { expectFunction, expectInteger, expectOptions, expectString, invalid } from "../../core/expect";
+import { invalid } from "../../core/expect";
+import { is, type Options, optional } from "../../core/options";
 import type { Progress } from "../../core/progress";
 import type { BlobStore } from "../../kv/blobs/blob-store";
 import { folderBlobs } from "../../kv/blobs/folder";
-import type { KvType } from "../../llama/context-options";
+import { SPARE_SEQUENCES } from "../../kv/memory";
+import { computeOptions } from "../../llama/context-options";
 import { memoryLimit } from "../../llama/memory";
-import type { ModelOptions } from "../../llama/model";
+import { weightOptions } from "../../llama/model";
+import { MAX_GUESSES } from "../../scheduler/speculator";
 
-export interface CacheOptions {
+/** llama.cpp has 256 sequences, and a step keeps a row of logits for each stream and each guess. */
+const MAX_PARALLEL = 256 - SPARE_SEQUENCES - MAX_GUESSES;
+
+const cacheOptions = {
   /** The budget for KV state kept in RAM outside the pool. Default: 1/8 of the memory, at most 2 GiB. */
-  memoryBytes?: number;
+  memoryBytes: optional(is.amount(0)),
   /** A folder where KV state outlives the process. Several processes may share it. */
-  dir?: string;
+  dir: optional(is.string()),
   /** The folder's budget. Default 10 GiB. */
-  diskBytes?: number;
+  diskBytes: optional(is.amount(0)),
   /** Another place for the same, such as `s3Cache(…)`. */
-  blobs?: BlobStore;
-}
+  blobs: optional(is.having<BlobStore>("list")),
+};
+export interface CacheOptions extends Options<typeof cacheOptions> {}
 
-export interface EngineOptions
-  extends Pick<ModelOptions, "gpu" | "gpuLayers" | "adapters" | "mmap" | "logger" | "signal"> {
+export const engineOptions = {
   /** One conversation's window, in tokens. Default: 4096, or what the model was trained on if less. */
-  contextSize?: number;
+  contextSize: optional(is.integer(8)),
   /** How many conversations are live in the KV pool, and so can run, at once. Default 4. */
-  parallel?: number;
+  parallel: optional(is.integer(1, MAX_PARALLEL)),
   /** The tokens that live conversations share. Default: a window for each of `parallel` if that is given, else one. */
-  poolSize?: number;
+  poolSize: optional(is.integer(8)),
   /** How many more turns may wait; further ones fail with `QUEUE_FULL`. Default 1024. */
-  maxQueue?: number;
-  /** Default: the physical cores that this process may use. */
-  threads?: number;
-  kvType?: KvType;
+  maxQueue: optional(is.integer(0), 1024),
   /** Replaces the model's own: the name of one built into llama.cpp, or Jinja text. */
-  chatTemplate?: string;
+  chatTemplate: optional(is.string(2 ** 20)),
   /** Guesses tokens from the conversation's own text, or with a small model. Default true. */
-  speculation?: boolean | { draftModel: string };
-  cache?: CacheOptions;
-  onProgress?: (progress: Progress) => void;
+  speculation: optional(readSpeculation, true),
+  cache: optional(readCache, {}),
+  onProgress: optional(is.callback<(progress: Progress) => void>(), () => {}),
+  ...computeOptions,
+  ...weightOptions,
+};
+type Shared = Options<typeof computeOptions & typeof weightOptions>;
+export interface EngineOptions extends Shared, Options<typeof engineOptions> {}
+
+function readSpeculation(value: boolean | { draftModel: string }, name: string): typeof value {
+  return typeof value === "object" ? is.options({ draftModel: is.string() })(value, name) : is.boolean(value, name);
 }
 
-export const engineOptionNames: readonly (keyof EngineOptions)[] = [
-  "contextSize",
-  "parallel",
-  "poolSize",
-  "maxQueue",
-  "threads",
-  "kvType",
-  "chatTemplate",
-  "speculation",
-  "cache",
-  "onProgress",
-  "gpu",
-  "gpuLayers",
-  "adapters",
-  "mmap",
-  "logger",
-  "signal",
-];
-
-export function readCacheOptions(options: CacheOptions = {}): { memoryBytes: number; blobs: BlobStore | undefined } {
-  const { dir, diskBytes, blobs } = expectOptions(options, "cache", ["memoryBytes", "dir", "diskBytes", "blobs"]);
-  const bytes = (value: number, name: string): number => expectInteger(value, name, 0, Number.MAX_SAFE_INTEGER);
-  if (blobs !== undefined) expectFunction(blobs?.list, "cache.blobs.list");
-  if (blobs !== undefined && dir !== undefined) throw invalid("either dir or blobs", "cache", options);
-  if (diskBytes !== undefined && !dir) throw invalid("a dir to go with diskBytes", "cache", options);
+function readCache(options: CacheOptions, name: string): { memoryBytes: number; blobs: BlobStore | undefined } {
+  const { memoryBytes, dir, diskBytes, blobs } = is.options(cacheOptions)(options, name);
+  if (blobs && dir !== undefined) throw invalid("either dir or blobs", name, options);
+  if (diskBytes !== undefined && !dir) throw invalid("a dir to go with diskBytes", name, options);
   return {
-    memoryBytes: bytes(options.memoryBytes ?? Math.floor(Math.min(2 ** 31, memoryLimit() / 8)), "cache.memoryBytes"),
-    blobs:
-      dir === undefined
-        ? blobs
-        : folderBlobs(expectString(dir, "cache.dir"), bytes(diskBytes ?? 10 * 2 ** 30, "cache.diskBytes")),
+    memoryBytes: memoryBytes ?? Math.floor(Math.min(2 ** 31, memoryLimit() / 8)),
+    blobs: dir === undefined ? blobs : folderBlobs(dir, diskBytes ?? 10 * 2 ** 30),
   };
 }

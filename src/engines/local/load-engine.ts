@@ -1,13 +1,7 @@
 import { digest } from "../../core/digest";
 import { KvchatError, throwIfAborted } from "../../core/errors";
-import {
-  expectBoolean,
-  expectFunction,
-  expectInteger,
-  expectOptions,
-  expectSignal,
-  expectString,
-} from "../../core/expect";
+import { expectInteger, expectString } from "../../core/expect";
+import { type Checked, readOptions } from "../../core/options";
 import { BlobTier } from "../../kv/blobs/blob-tier";
 import { fingerprinter } from "../../kv/fingerprint";
 import { SPARE_SEQUENCES } from "../../kv/memory";
@@ -20,11 +14,10 @@ import { resolveModel } from "../../models/resolve";
 import { HistoryDrafter } from "../../scheduler/history-drafter";
 import { ModelDrafter } from "../../scheduler/model-drafter";
 import { type Drafter, MAX_GUESSES } from "../../scheduler/speculator";
-import { type EngineOptions, engineOptionNames, readCacheOptions } from "./engine-options";
+import { type EngineOptions, engineOptions } from "./engine-options";
 import { LocalEngine } from "./local-engine";
 
 const DEFAULT_CONTEXT_SIZE = 4096;
-const MAX_PARALLEL = 256 - SPARE_SEQUENCES - MAX_GUESSES;
 
 /**
  * Loads a GGUF file, or `hf:owner/repo[:quant]` from Hugging Face.
@@ -33,21 +26,10 @@ const MAX_PARALLEL = 256 - SPARE_SEQUENCES - MAX_GUESSES;
  * const engine = await loadEngine("model.gguf", { contextSize: 8192 });
  */
 export async function loadEngine(source: string, options: EngineOptions = {}): Promise<LocalEngine> {
-  const {
-    gpu,
-    gpuLayers,
-    adapters,
-    mmap,
-    logger,
-    speculation = true,
-  } = expectOptions(options, "the engine options", engineOptionNames);
-  const signal = expectSignal(options.signal);
-  const onProgress = expectFunction(options.onProgress ?? (() => {}), "onProgress");
-  const maxQueue = expectInteger(options.maxQueue ?? 1024, "maxQueue", 0);
-  const { memoryBytes, blobs } = readCacheOptions(options.cache);
-  const draftSource =
-    typeof speculation === "object" ? expectOptions(speculation, "speculation", ["draftModel"]).draftModel : undefined;
-  if (draftSource === undefined) expectBoolean(speculation, "speculation");
+  const settings = readOptions(engineOptions, options, "the engine options");
+  const { gpu, gpuLayers, adapters, mmap, logger, signal, onProgress, speculation, maxQueue, kvType } = settings;
+  const { memoryBytes, blobs } = settings.cache;
+  const draftSource = typeof speculation === "object" ? speculation.draftModel : undefined;
 
   const loaded: { dispose(): Promise<void> }[] = [];
   const load = async (name: string, own: ModelOptions): Promise<Model> => {
@@ -62,21 +44,18 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
     );
   };
   try {
-    const fitFor = contextOptions(
-      options,
-      expectInteger(options.contextSize ?? DEFAULT_CONTEXT_SIZE, "contextSize", 8),
-    );
+    const fitFor = contextFor(settings, settings.contextSize ?? DEFAULT_CONTEXT_SIZE);
     const model = await load(source, { gpuLayers, adapters, fitFor });
-    const fingerprint = await fingerprinter(model.shards, model.adapters, options.kvType ?? "f16");
-    const template = await ChatTemplate.load(model, options.chatTemplate);
+    const fingerprint = await fingerprinter(model.shards, model.adapters, kvType);
+    const template = await ChatTemplate.load(model, settings.chatTemplate);
     const trained = model.info.trainedContextSize;
     const contextSize = expectInteger(
-      options.contextSize ?? Math.min(DEFAULT_CONTEXT_SIZE, trained),
+      settings.contextSize ?? Math.min(DEFAULT_CONTEXT_SIZE, trained),
       "contextSize",
       8,
       trained,
     );
-    const context = await Context.create(model, contextOptions(options, contextSize));
+    const context = await Context.create(model, contextFor(settings, contextSize));
     loaded.push(context);
 
     // A wrong guess must be taken back, which a recurrent state cannot do.
@@ -111,8 +90,11 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
   }
 }
 
-function contextOptions({ parallel, poolSize, threads, kvType }: EngineOptions, contextSize: number): ContextOptions {
-  const sequences = expectInteger(parallel ?? 4, "parallel", 1, MAX_PARALLEL) + SPARE_SEQUENCES;
+function contextFor(
+  { parallel, poolSize, threads, kvType }: Checked<typeof engineOptions>,
+  contextSize: number,
+): ContextOptions {
+  const sequences = (parallel ?? 4) + SPARE_SEQUENCES;
   const size = expectInteger(poolSize ?? contextSize * (parallel ?? 1), "poolSize", contextSize) + SEGMENT_TOKENS;
   return { size, sequences, maxOutputs: sequences + MAX_GUESSES, threads, kvType };
 }

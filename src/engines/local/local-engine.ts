@@ -1,7 +1,7 @@
 import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, StateKeeper } from "../../core/engine";
 import { contextOverflow, disposed, KvchatError } from "../../core/errors";
 import { addUsage, emptyUsage, type Generation, type Usage } from "../../core/generation";
-import type { GenerationOptions } from "../../core/generation-options";
+import { type GenerationOptions, readGenerationOptions } from "../../core/generation-options";
 import { keepAlive } from "../../core/lifetime";
 import type { Fingerprint } from "../../core/saved-kv";
 import type { BlobTier } from "../../kv/blobs/blob-tier";
@@ -109,7 +109,7 @@ export class LocalEngine implements Engine {
     this.#persistence?.noteTurn(request);
     const turn = this.#countIfHopeless(request).then((tokens) => {
       if (tokens !== undefined) throw contextOverflow("The prompt", tokens, this.contextSize);
-      return generateLocally(this.#generation, request, options, hooks);
+      return generateLocally(this.#generation, request, readGenerationOptions(options), hooks);
     });
     this.#turns.add(turn);
     try {

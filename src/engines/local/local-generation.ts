@@ -1,10 +1,9 @@
 import type { GenerationHooks, PromptRequest } from "../../core/engine";
 import { contextOverflow } from "../../core/errors";
 import { emptyUsage, type Generation } from "../../core/generation";
-import type { GenerationOptions } from "../../core/generation-options";
+import type { GenerationSettings } from "../../core/generation-options";
 import type { Model } from "../../llama/model";
 import { Sampler } from "../../llama/sampler";
-import { readSamplingOptions } from "../../llama/sampling-options";
 import type { TokenText } from "../../llama/token-text";
 import { joinTokens } from "../../llama/tokenizer";
 import { ReplyWriter } from "../../output/reply-writer";
@@ -24,12 +23,12 @@ export interface GenerationParts {
 export async function generateLocally(
   parts: GenerationParts,
   request: PromptRequest,
-  options: GenerationOptions,
+  options: GenerationSettings,
   hooks: GenerationHooks,
 ): Promise<Generation> {
   const { contextSize } = parts;
   let prompt = await parts.build(request);
-  const prefix = await parts.encodePrefix(options.prefix ?? "");
+  const prefix = await parts.encodePrefix(options.prefix);
   const usage = { ...emptyUsage(), promptTokens: prompt.tokens.length + prefix.length };
   if (usage.promptTokens >= contextSize) throw contextOverflow("The prompt", usage.promptTokens, contextSize);
 
@@ -38,10 +37,13 @@ export async function generateLocally(
   // Some templates open a reasoning block whatever they are told; a budget of nothing closes it.
   const reasoningBudget = request.reasoning === false || hooks.direct ? 0 : (options.reasoningBudget ?? -1);
   const usesFormat = format.structured || (format.reasons && reasoningBudget >= 0);
-  const parameters = { ...readSamplingOptions(options), reasoningBudget, ...(usesFormat && { format: format.handle }) };
-  const sampler = await Sampler.from(parts.model, parameters);
+  const sampler = await Sampler.from(parts.model, {
+    ...options,
+    reasoningBudget,
+    ...(usesFormat && { format: format.handle }),
+  });
   try {
-    sampler.accept(prompt.tokens.subarray(Math.max(0, prompt.tokens.length - parameters.penaltyWindow)));
+    sampler.accept(prompt.tokens.subarray(Math.max(0, prompt.tokens.length - options.penaltyWindow)));
     sampler.accept(prefix, { inReply: true });
     for (let first = true; ; first = false) {
       const tokens = joinTokens([prompt.tokens, writer.tokens]);

@@ -5,16 +5,18 @@ import {
   paginateListObjectsV2,
   type S3Client,
 } from "@aws-sdk/client-s3";
-import { expectFunction, expectNumber, expectOptions, expectString } from "../../core/expect";
+import { expectFunction } from "../../core/expect";
+import { is, type Options, optional, readOptions } from "../../core/options";
 import type { BlobInfo, BlobStore } from "./blob-store";
 
-export interface S3CacheOptions {
-  bucket: string;
+const s3Options = {
+  bucket: is.string(),
   /** Default `"kvchat/"`. */
-  prefix?: string;
+  prefix: optional(is.string(), "kvchat/"),
   /** Default 100 GiB. `Infinity` leaves expiry to the bucket's lifecycle rules, and never lists the whole prefix. */
-  maxBytes?: number;
-}
+  maxBytes: optional(is.number(0, Infinity), 100 * 2 ** 30),
+};
+export interface S3CacheOptions extends Options<typeof s3Options> {}
 
 const DELETE_BATCH = 16;
 
@@ -26,22 +28,16 @@ const DELETE_BATCH = 16;
  */
 export function s3Cache(client: S3Client, options: S3CacheOptions): BlobStore {
   expectFunction(client?.send, "an S3Client's send");
-  const {
-    bucket,
-    prefix = "kvchat/",
-    maxBytes = 100 * 2 ** 30,
-  } = expectOptions(options, "s3Cache's options", ["bucket", "prefix", "maxBytes"]);
-  const Bucket = expectString(bucket, "bucket");
-  const at = (key: string): { Bucket: string; Key: string } => ({ Bucket, Key: expectString(prefix, "prefix") + key });
+  const { bucket: Bucket, prefix, maxBytes } = readOptions(s3Options, options, "s3Cache's options");
+  const at = (key: string): { Bucket: string; Key: string } => ({ Bucket, Key: prefix + key });
   return {
-    maxBytes: expectNumber(maxBytes, "maxBytes", 0, Infinity),
+    maxBytes,
     async list(folder, abortSignal) {
       const found: BlobInfo[] = [];
       const input = { Bucket, Prefix: folder === undefined ? prefix : `${prefix}${folder}/` };
       for await (const { Contents = [] } of paginateListObjectsV2({ client }, input, { abortSignal })) {
-        for (const { Key, Size, LastModified } of Contents) {
-          found.push({ key: Key!.slice(prefix.length), bytes: Size!, modifiedAt: LastModified!.getTime() });
-        }
+        for (const { Key = "", Size = 0, LastModified } of Contents)
+          found.push({ key: Key.slice(prefix.length), bytes: Size, modifiedAt: Number(LastModified) });
       }
       return found;
     },

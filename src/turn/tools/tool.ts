@@ -1,6 +1,6 @@
-import type { ToolCall, ToolChoice, ToolDefinition } from "../../core/calls";
-import { expectToolName } from "../../core/calls";
-import { expectArray, expectFunction, expectOneOf, expectOptions, expectString, invalid } from "../../core/expect";
+import { expectToolName, type ToolCall, type ToolDefinition } from "../../core/calls";
+import { expectArray, invalid } from "../../core/expect";
+import { is, type Options, optional, readOptions } from "../../core/options";
 import { compileSchema, type Schema, type ValueOf } from "./schema";
 
 export interface ToolContext {
@@ -11,13 +11,20 @@ export interface ToolContext {
   owner: string | undefined;
 }
 
-export interface ToolOptions<S extends Schema> {
-  name: string;
-  description?: string;
+type Handler<Args> = (args: Args, context: ToolContext) => unknown;
+
+const toolOptions = {
+  name: (name: string) => expectToolName(name),
+  description: optional(is.string(2 ** 16), ""),
+  parameters: optional(compileSchema, { type: "object", properties: {} }),
+  handler: optional(is.callback<Handler<never>>()),
+};
+
+export interface ToolOptions<S extends Schema> extends Options<typeof toolOptions> {
   /** Default: none. */
   parameters?: S;
   /** Its result, as JSON unless it is a string, goes back to the model; so does the message of its error. */
-  handler?: (args: ValueOf<S>, context: ToolContext) => unknown;
+  handler?: Handler<ValueOf<S>>;
 }
 
 export interface Tool extends ToolDefinition {
@@ -34,17 +41,16 @@ const MAX_TOOLS = 512;
  * const status = tool({ name: "status", parameters: z.object({ order: z.number() }), handler: ({ order }) => find(order) });
  */
 export function tool<const S extends Schema>(options: ToolOptions<S>): Tool {
-  const known = ["name", "description", "parameters", "handler"] as const;
-  const { name, description = "", parameters, handler } = expectOptions(options, "a tool", known);
-  const schema = compileSchema(parameters ?? { type: "object", properties: {} }, `the parameters of ${name}`);
-  const run = async (context: ToolContext): Promise<unknown> =>
-    handler!((await schema.validate(JSON.parse(context.call.arguments))) as ValueOf<S>, context);
-  return Object.freeze({
-    name: expectToolName(name),
-    description: expectString(description, "a tool's description", 2 ** 16),
-    parameters: schema.json,
-    ...(handler !== undefined && expectFunction(handler, "handler") && { run }),
-  });
+  const { name, description, parameters, handler } = readOptions(
+    toolOptions,
+    options,
+    "a tool",
+    `the tool ${options?.name}'s `,
+  );
+  const run: Tool["run"] =
+    handler &&
+    (async (context) => handler((await parameters.validate(JSON.parse(context.call.arguments))) as never, context));
+  return Object.freeze({ name, description, parameters: parameters.json, ...(run && { run }) });
 }
 
 export function readTools(tools: readonly Tool[]): readonly Tool[] {
@@ -56,20 +62,4 @@ export function readTools(tools: readonly Tool[]): readonly Tool[] {
     names.add(each.name);
   }
   return [...tools];
-}
-
-/** `constrained`: the reply has a schema or grammar, which leaves no room for a call. */
-export function checkToolChoice(
-  choice: ToolChoice | undefined,
-  tools: readonly ToolDefinition[],
-  constrained: boolean,
-): void {
-  if (choice === "none") return;
-  if (constrained && tools.length > 0)
-    throw invalid('"none", since a schema or grammar rules out calls,', "toolChoice", choice);
-  if (choice === undefined || choice === "auto") return;
-  if (tools.length === 0) throw invalid('"auto" or "none", since there are no tools,', "toolChoice", choice);
-  const names = tools.map(({ name }) => name);
-  if (typeof choice === "object") expectOneOf(choice?.name, "the name in toolChoice", names);
-  else expectOneOf(choice, "toolChoice", ["auto", "required", "none"]);
 }

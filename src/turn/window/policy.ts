@@ -1,8 +1,8 @@
 import { expectArray, expectInteger, expectObject } from "../../core/expect";
 import type { GenerationOptions } from "../../core/generation-options";
 import { frozenJson, type Json } from "../../core/json";
-import type { PromptMessage } from "../../core/messages";
-import { type Message, readMessageInput } from "../../core/messages";
+import { type Message, type PromptMessage, readMessageInput } from "../../core/messages";
+import { is } from "../../core/options";
 
 /** The current branch, with the turn under way. Reading it costs only what is read. */
 export interface HistoryView {
@@ -62,6 +62,8 @@ export interface WindowPolicy {
   readonly kv?: "exact" | "shift";
   select(view: WindowView): Window | Promise<Window>;
 }
+
+export const isPolicy = is.having<WindowPolicy>("select");
 
 export function readWindow(window: Window): Window {
   const { start, lead, recalled, data } = expectObject(window, "a window");

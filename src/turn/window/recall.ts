@@ -1,20 +1,22 @@
-import { expectFunction, expectInteger, expectOptions } from "../../core/expect";
+import { expectFunction } from "../../core/expect";
 import { breather, Serial } from "../../core/lifetime";
+import { is, type Options, optional, readOptions } from "../../core/options";
 import { pinnedBefore, snapToTurn } from "./compose";
-import type { HistoryView, WindowPolicy } from "./policy";
+import { type HistoryView, isPolicy, type WindowPolicy } from "./policy";
 import { type Embed, LexicalIndex, remembering, type SearchIndex, VectorIndex } from "./search";
 import { truncateHead } from "./truncate-head";
 
-export interface RecallOptions {
+const recallOptions = {
   /** Decides which turns leave. Default: `truncateHead()`. */
-  policy?: WindowPolicy;
+  policy: optional(isPolicy, truncateHead()),
   /** The most turns brought back at once. Default 2. */
-  maxTurns?: number;
+  maxTurns: optional(is.integer(1), 2),
   /** The room kept for them. Default: an eighth of the window. */
-  maxTokens?: number;
+  maxTokens: optional(is.integer(1)),
   /** Searches by these vectors, one for each text, instead of by words. */
-  embed?: Embed;
-}
+  embed: optional((embed: Embed, name) => remembering(expectFunction(embed, name))),
+};
+export interface RecallOptions extends Options<typeof recallOptions> {}
 
 const BATCH = 16;
 const MAX_TRIED = 8;
@@ -24,18 +26,12 @@ const MAX_TRIED = 8;
  * just before the question, so the cached prefix survives.
  */
 export function recall(options: RecallOptions = {}): WindowPolicy {
-  const known = ["policy", "maxTurns", "maxTokens", "embed"] as const;
-  const { policy = truncateHead(), maxTurns = 2 } = expectOptions(options, "recall's options", known);
-  expectFunction(policy?.select, "policy.select");
-  expectInteger(maxTurns, "maxTurns", 1);
-  expectInteger(options.maxTokens ?? 1, "maxTokens", 1);
-  const embed = options.embed === undefined ? undefined : remembering(expectFunction(options.embed, "embed"));
-
+  const { policy, maxTurns, maxTokens, embed } = readOptions(recallOptions, options, "recall's options");
   const self: WindowPolicy = {
     kv: policy.kv,
     async select(view) {
       const { history, memo } = view;
-      const room = options.maxTokens ?? Math.ceil(view.contextSize / 8);
+      const room = maxTokens ?? Math.ceil(view.contextSize / 8);
       let window = snapToTurn(history, await policy.select({ ...view, budget: view.budget - room }));
       if (window.start === 0) return window;
       if (!memo.has(self)) memo.set(self, new Archive(embed ? new VectorIndex(embed) : new LexicalIndex()));

@@ -1,6 +1,7 @@
-import { expectFunction, expectInteger, expectOptions, expectString } from "../../core/expect";
+import { expectString } from "../../core/expect";
 import type { Message, PromptMessage } from "../../core/messages";
-import type { Window, WindowPolicy, WindowView } from "./policy";
+import { is, type Options, optional, readOptions } from "../../core/options";
+import { isPolicy, type Window, type WindowPolicy, type WindowView } from "./policy";
 import { firstWhere, truncateHead } from "./truncate-head";
 
 export interface SummaryRequest {
@@ -11,16 +12,20 @@ export interface SummaryRequest {
   signal: AbortSignal;
 }
 
-export interface SummarizeOptions {
+const INSTRUCTION =
+  "Summarize our whole conversation so far. List every name, number, fact and decision in it. Be brief.";
+
+const summarizeOptions = {
   /** Decides when turns leave. Default: `truncateHead()`. */
-  policy?: WindowPolicy;
+  policy: optional(isPolicy, truncateHead()),
   /** The room kept for the summary. Default: an eighth of the window, at most 512. */
-  maxTokens?: number;
+  maxTokens: optional(is.integer(1)),
   /** What the engine is asked. */
-  instruction?: string;
+  instruction: optional(is.string(), INSTRUCTION),
   /** Writes the summary instead of the engine. */
-  write?: (request: SummaryRequest) => string | Promise<string>;
-}
+  write: optional(is.callback<(request: SummaryRequest) => string | Promise<string>>()),
+};
+export interface SummarizeOptions extends Options<typeof summarizeOptions> {}
 
 interface Saved {
   /** The messages before this index are in the summary. */
@@ -30,24 +35,13 @@ interface Saved {
   inner?: Window["data"];
 }
 
-const INSTRUCTION =
-  "Summarize our whole conversation so far. List every name, number, fact and decision in it. Be brief.";
 /** The summary stands as a reply, never in the system prompt, since users' text went into it. */
 const LEAD_IN = "Summarize our conversation so far.";
 const LEAD_OVERHEAD = 32;
 
 /** Replaces the turns that leave the window with a running summary, which is saved with the conversation. */
 export function summarize(options: SummarizeOptions = {}): WindowPolicy {
-  const known = ["policy", "maxTokens", "instruction", "write"] as const;
-  const {
-    policy = truncateHead(),
-    instruction = INSTRUCTION,
-    write,
-  } = expectOptions(options, "summarize's options", known);
-  expectFunction(policy?.select, "policy.select");
-  expectString(instruction, "instruction");
-  expectInteger(options.maxTokens ?? 1, "maxTokens", 1);
-  if (write !== undefined) expectFunction(write, "write");
+  const { policy, instruction, write, maxTokens: room } = readOptions(summarizeOptions, options, "summarize's options");
 
   /** Extends the summary that `window` has over some more turns, as far as `end` at most. */
   async function extend(view: WindowView, window: Window, end: number, maxTokens: number): Promise<Window> {
@@ -80,7 +74,7 @@ export function summarize(options: SummarizeOptions = {}): WindowPolicy {
     kv: policy.kv,
     async select(view) {
       const { previous } = view;
-      const maxTokens = options.maxTokens ?? Math.min(512, Math.ceil(view.contextSize / 8));
+      const maxTokens = room ?? Math.min(512, Math.ceil(view.contextSize / 8));
       const saved = previous.data as Saved | undefined;
       const lead = saved?.withheld === undefined ? previous.lead : leadOf(saved.withheld);
       const inner = { ...view, previous: { ...previous, lead, data: saved?.inner } };

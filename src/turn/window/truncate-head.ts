@@ -1,16 +1,17 @@
-import { expectInteger, expectNumber, expectOneOf, expectOptions } from "../../core/expect";
+import { is, type Options, optional, readOptions } from "../../core/options";
 import type { Window, WindowPolicy, WindowView } from "./policy";
 
-export interface TruncateHeadOptions {
+const truncateOptions = {
   /** A limit on the prompt below the engine's window. */
-  maxTokens?: number;
-  maxMessages?: number;
-  maxAgeMs?: number;
+  maxTokens: optional(is.amount(1)),
+  maxMessages: optional(is.amount(1)),
+  maxAgeMs: optional(is.amount(1)),
   /** The share of each limit that stays when one is passed. Default 2/3. */
-  keep?: number;
+  keep: optional(is.number(0, 1), 2 / 3),
   /** `"shift"` moves the cached tokens instead of evaluating them again: faster, but approximate. */
-  kv?: "exact" | "shift";
-}
+  kv: optional(is.oneOf(["exact", "shift"]), "exact"),
+};
+export interface TruncateHeadOptions extends Options<typeof truncateOptions> {}
 
 interface Limits {
   tokens: number;
@@ -20,13 +21,10 @@ interface Limits {
 
 /** Drops the oldest turns, many at a time, so that the prefix then stays cached for many turns. */
 export function truncateHead(options: TruncateHeadOptions = {}): WindowPolicy {
-  expectOptions(options, "truncateHead's options", ["maxTokens", "maxMessages", "maxAgeMs", "keep", "kv"]);
-  const limit = (name: "maxTokens" | "maxMessages" | "maxAgeMs"): number =>
-    options[name] === undefined ? Infinity : expectInteger(options[name], name, 1, Number.MAX_SAFE_INTEGER);
-  const [maxTokens, messages, ageMs] = [limit("maxTokens"), limit("maxMessages"), limit("maxAgeMs")];
-  const keep = expectNumber(options.keep ?? 2 / 3, "keep", 0, 1);
+  const read = readOptions(truncateOptions, options, "truncateHead's options");
+  const { maxTokens = Infinity, maxMessages: messages = Infinity, maxAgeMs: ageMs = Infinity, keep, kv } = read;
   return {
-    kv: expectOneOf(options.kv ?? "exact", "kv", ["exact", "shift"]),
+    kv,
     async select(view) {
       const { history, previous } = view;
       const limits = { tokens: Math.min(maxTokens, view.budget), messages: messages - (view.ahead ? 1 : 0), ageMs };
