@@ -38,7 +38,7 @@ export async function run(args: string[]): Promise<void> {
 }
 
 async function describeSnapshot(path: string): Promise<Description> {
-  const { conversation, state } = await readSnapshot(path);
+  const { conversation, kv } = await readSnapshot(path);
   const { id, owner, createdAt, system, history } = await Transcript.fromRecords([conversation], path);
   const fields: [string, string][] = [
     ["Format", "kvchat snapshot"],
@@ -47,14 +47,14 @@ async function describeSnapshot(path: string): Promise<Description> {
     ["Created", new Date(createdAt).toISOString()],
     ["Branches", String(history.branches().length)],
   ];
-  if (typeof state === "string") {
-    fields.push(["KV state", `unusable: ${state}`]);
+  if (typeof kv === "string") {
+    fields.push(["KV state", `unusable: ${kv}`]);
   } else {
-    const tokens = state.segments.reduce((sum, segment) => sum + segment.tokens.length, 0);
-    const bytes = [...state.segments, ...state.checkpoints].reduce((sum, part) => sum + part.state.length, 0);
+    const tokens = kv.segments.reduce((sum, segment) => sum + segment.tokens.length, 0);
+    const bytes = [...kv.segments, ...kv.checkpoints].reduce((sum, part) => sum + part.data.length, 0);
     fields.push(
-      ["KV state", `${tokens} tokens, ${megabytes(bytes)}, ${state.fingerprint.kvType}`],
-      ["Weights", state.fingerprint.weights],
+      ["KV state", `${tokens} tokens, ${megabytes(bytes)}, ${kv.fingerprint.kvType}`],
+      ["Weights", kv.fingerprint.weights],
     );
   }
   return { system, messages: history.messages, fields };

@@ -104,17 +104,17 @@ export class Conversation {
   /** Deletes a stored conversation and its private KV segments. Returns whether it existed. */
   static async delete(engine: Engine, location: StoreLocation): Promise<boolean> {
     const journal = new Journal(location);
-    await engine.state?.forget({ owner: location.owner, cacheKey: location.id });
+    await engine.blobs?.forget({ owner: location.owner, cacheKey: location.id });
     return journal.delete();
   }
 
   /** Opens a file from `save`. If its KV state cannot be used, `coldReason` says why and the next turn rebuilds it. */
   static async restore(engine: Engine, path: string, behaviour: Behaviour = {}): Promise<Conversation> {
-    const { conversation, state } = await readSnapshot(expectString(path, "path"));
+    const { conversation, kv } = await readSnapshot(expectString(path, "path"));
     const chat = new Conversation(engine).#become(await Transcript.fromRecords([conversation], path), behaviour);
-    if (typeof state === "string") chat.#coldReason = state;
-    else if (engine.state === undefined) chat.#coldReason = "This engine holds no KV state";
-    else chat.#coldReason = await engine.state.import(chat.#nextPrompt(), state).catch((error) => error.message);
+    if (typeof kv === "string") chat.#coldReason = kv;
+    else if (engine.snapshots === undefined) chat.#coldReason = "This engine holds no KV state";
+    else chat.#coldReason = await engine.snapshots.import(chat.#nextPrompt(), kv).catch((error) => error.message);
     return chat;
   }
 
@@ -211,7 +211,7 @@ export class Conversation {
     expectString(draft, "draft", MAX_MESSAGE_LENGTH);
     refuseFromHandler(this.#transcript.history);
     // A change may start between the queue's end and this function's turn.
-    while (!this.#queue.idle) await this.#queue.drained();
+    while (this.#queue.size > 0) await this.#queue.drained();
     await this.#lookAhead().prefill(draft);
   }
 
@@ -219,7 +219,7 @@ export class Conversation {
   clear(): Promise<void> {
     return this.#change(async () => {
       await this.#transcript.commit({ clear: true, head: null });
-      await this.#setting.engine.state?.forget(this.#setting);
+      await this.#setting.engine.blobs?.forget(this.#setting);
     });
   }
 
@@ -254,7 +254,7 @@ export class Conversation {
     await this.#queue.drained();
     const [json, prompt] = [this.toJSON(), this.#nextPrompt()];
     // The messages matter; they are saved even if the engine is gone.
-    await writeSnapshot(path, json, await this.#setting.engine.state?.export(prompt).catch(() => undefined));
+    await writeSnapshot(path, json, await this.#setting.engine.snapshots?.export(prompt).catch(() => undefined));
   }
 
   /** Stores `state` now, instead of with the next change. */
@@ -297,7 +297,7 @@ export class Conversation {
         const { change, result } = await new Turn(this.#setting, this.#transcript.history, input).run();
         await this.#transcript.commit(change).catch(async (error) => {
           // It was deleted meanwhile, and this turn has written its segments again.
-          if (hasCode(error, "NOT_FOUND")) await this.#setting.engine.state?.forget(this.#setting);
+          if (hasCode(error, "NOT_FOUND")) await this.#setting.engine.blobs?.forget(this.#setting);
           throw error;
         });
         this.#lookAhead().startWhenIdle();

@@ -4,10 +4,19 @@ import type { Generation, ReplyEvent } from "./generation";
 import type { GenerationOptions } from "./generation-options";
 import type { JsonObject } from "./json";
 import type { PromptMessage } from "./messages";
-import type { SavedState } from "./saved-kv";
+import type { SavedKv } from "./saved-kv";
+
+/** Whose a conversation is, and where its blobs are on disk or S3. */
+export interface Home {
+  readonly owner: string | undefined;
+  /** Without it, no blob is read or written. */
+  readonly cacheKey?: string;
+  /** Given if the key is a hash of messages, which several chats may share: the key that the last turn had. */
+  readonly previousCacheKey?: string;
+}
 
 /** Everything that decides a prompt's tokens, and who may share them. */
-export interface PromptRequest {
+export interface PromptRequest extends Home {
   readonly system: string | undefined;
   readonly messages: readonly PromptMessage[];
   /** The start of the next message (the user's, or a tool's result if one is due); the prompt ends with it. */
@@ -20,9 +29,6 @@ export interface PromptRequest {
   readonly schema?: JsonObject;
   /** False switches a thinking model's reasoning off. */
   readonly reasoning?: boolean;
-  /** Names the conversation's segments on disk. Without it, nothing is written there. */
-  readonly cacheKey?: string;
-  readonly owner: string | undefined;
   /** What a template that prints the date takes for now, in milliseconds since 1970. */
   readonly time: number;
   /** Allows approximate reuse by shifting, among requests that give the same value. */
@@ -44,13 +50,19 @@ export interface PrepareOptions {
   background: boolean;
 }
 
-export interface StateKeeper {
+export interface Snapshots {
   /** What the cache holds of the request's prompt. */
-  export(request: PromptRequest): Promise<SavedState>;
-  /** Puts saved state in the cache, or says why it cannot be used. */
-  import(request: PromptRequest, state: SavedState): Promise<string | undefined>;
+  export(request: PromptRequest): Promise<SavedKv>;
+  /** Puts saved KV state in the cache, or says why it cannot be used. */
+  import(request: PromptRequest, saved: SavedKv): Promise<string | undefined>;
+}
+
+export interface Blobs {
   /** Deletes what was written for a conversation. */
-  forget(conversation: Pick<PromptRequest, "owner" | "cacheKey">): Promise<void>;
+  forget(home: Home): Promise<void>;
+  /** A note is JSON that is kept beside a conversation's segments. Like them, it may be lost. */
+  readNote(home: Home, name: string, signal: AbortSignal): Promise<unknown>;
+  writeNote(home: Home, name: string, note: () => unknown): void;
 }
 
 /** All that a `Conversation` knows of a model. */
@@ -66,7 +78,9 @@ export interface Engine extends AsyncDisposable {
   /** Runs `task` when there is nothing else to do, unless it is aborted or newer tasks crowd it out. */
   whenIdle(task: () => Promise<void>, signal: AbortSignal): void;
   /** Present on engines that hold KV state. */
-  readonly state?: StateKeeper;
+  readonly snapshots?: Snapshots;
+  /** Present on engines that keep it on disk or S3. */
+  readonly blobs?: Blobs;
   /** Resolves when all requests, and the work done ahead of time, have finished. */
   idle(): Promise<void>;
   dispose(): Promise<void>;

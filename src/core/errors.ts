@@ -53,3 +53,10 @@ export function contextOverflow(what: string, tokens: number, contextSize: numbe
 export function disposed(): KvchatError {
   return new KvchatError("DISPOSED", "The engine was disposed");
 }
+
+/** For `catch`: says what failed, and keeps the cause. */
+export function rethrowAs(code: ErrorCode, what: string): (cause: unknown) => never {
+  return (cause) => {
+    throw new KvchatError(code, `${what}: ${(cause as Error)?.message || cause}`, { cause });
+  };
+}

@@ -17,6 +17,20 @@ export function onAbort(signal: AbortSignal | undefined, listener: () => void): 
   return () => signal?.removeEventListener("abort", listener);
 }
 
+/** A controller that is also aborted with any of `signals`, until it is released. */
+export function following(...signals: (AbortSignal | undefined)[]): { controller: AbortController; release(): void } {
+  const controller = new AbortController();
+  const listeners = signals.map((signal) => onAbort(signal, () => controller.abort()));
+  return { controller, release: () => listeners.forEach((stopListening) => void stopListening()) };
+}
+
+/** Rejects with the signal's reason as soon as it is aborted, whether or not `work` heeds it. */
+export async function untilAborted<T>(signal: AbortSignal | undefined, work: () => Promise<T>): Promise<T> {
+  signal?.throwIfAborted();
+  const aborted = defer<never>();
+  return Promise.race([work(), aborted.promise]).finally(onAbort(signal, () => aborted.reject(signal?.reason)));
+}
+
 export interface Deferred<T> {
   promise: Promise<T>;
   resolve(value: T): void;
@@ -32,20 +46,19 @@ export function defer<T = void>(): Deferred<T> {
 
 /** Runs tasks one after another. A task starts at once, in the caller's tick, when none is pending. */
 export class Serial {
+  /** The tasks that are running or waiting. */
+  size = 0;
   #tail: Promise<unknown> | undefined;
 
   run<T>(task: () => Promise<T>): Promise<T> {
     const previous = this.#tail;
     const { promise: tail, resolve } = defer();
     this.#tail = tail;
+    this.size++;
     return (previous ? previous.then(task) : task()).finally(() => {
-      if (this.#tail === tail) this.#tail = undefined;
+      if (--this.size === 0) this.#tail = undefined;
       resolve();
     });
-  }
-
-  get idle(): boolean {
-    return this.#tail === undefined;
   }
 
   async drained(): Promise<void> {

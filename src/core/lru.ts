@@ -1,3 +1,6 @@
+/** About what a small object and its place in a map take. */
+export const ENTRY_BYTES = 200;
+
 /** A map with a byte budget that forgets its least recently used entries. */
 export class Lru<Key, Value> {
   readonly #entries = new Map<Key, { value: Value; bytes: number }>();

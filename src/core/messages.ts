@@ -19,6 +19,8 @@ export interface PromptMessage {
   readonly toolCallId?: string;
   /** The tokens that the model generated for this reply. They are used only where they spell its text. */
   readonly tokenIds?: readonly number[];
+  /** The length of its text, if that has been counted. */
+  readonly tokens?: number;
 }
 
 export type Timings = {

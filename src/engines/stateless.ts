@@ -3,7 +3,7 @@ import type { Engine, GenerationHooks, PromptRequest } from "../core/engine";
 import { disposed } from "../core/errors";
 import type { Generation } from "../core/generation";
 import type { GenerationOptions } from "../core/generation-options";
-import { keepAlive, onAbort } from "../core/lifetime";
+import { following, keepAlive } from "../core/lifetime";
 import { IdleQueue } from "./idle-queue";
 
 /** A usual template's tokens around each message. */
@@ -33,23 +33,19 @@ export abstract class StatelessEngine implements Engine {
   async measure({ system, messages, tools = [], draft }: PromptRequest): Promise<number> {
     const texts = [system ?? "", draft ?? "", tools.length > 0 ? JSON.stringify(tools) : ""];
     let total = MESSAGE_OVERHEAD * (messages.length + 2);
-    for (const message of messages) {
-      if ("tokens" in message) total += message.tokens as number;
-      else texts.push(message.content);
-    }
+    for (const { tokens, content } of messages) total += tokens ?? (await this.countTokens(content));
     for (const text of texts) if (text !== "") total += await this.countTokens(text);
     return total;
   }
 
   async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
     if (this.#closing.signal.aborted) throw disposed();
-    const controller = new AbortController();
-    const listeners = [options.signal, this.#closing.signal].map((signal) => onAbort(signal, () => controller.abort()));
+    const { controller, release } = following(options.signal, this.#closing.signal);
     const turn = this.reply(request, { ...options, signal: controller.signal }, hooks);
     this.#turns.add(turn);
     const generation = await turn.finally(() => {
       this.#turns.delete(turn);
-      for (const stopListening of listeners) stopListening();
+      release();
     });
     if (this.#closing.signal.aborted) throw disposed();
     return generation;

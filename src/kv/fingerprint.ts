@@ -21,17 +21,12 @@ export async function fingerprinter(
   adapters: readonly Required<LoraAdapter>[],
   kvType: string,
 ): Promise<() => Promise<Fingerprint>> {
-  const [weights, tunings] = await Promise.all(
-    [shards, adapters.map(({ path }) => path)].map((paths) => Promise.all(paths.map(identify))),
-  );
+  const weights = await Promise.all(shards.map(identify));
+  const tunings = await Promise.all(adapters.map(async ({ path, scale }) => ({ ...(await identify(path)), scale })));
   const compute = async (): Promise<Fingerprint> => {
-    const hashes = await Promise.all(tunings!.map(hashOf));
-    return {
-      weights: digest(...(await Promise.all(weights!.map(hashOf)))),
-      adapters: hashes.map((hash, index) => `${hash.slice(0, 32)}*${adapters[index]!.scale}`).join(),
-      stateFormat: STATE_FORMAT,
-      kvType,
-    };
+    const tuned = await Promise.all(tunings.map(async (file) => `${(await hashOf(file)).slice(0, 32)}*${file.scale}`));
+    const hashes = await Promise.all(weights.map(hashOf));
+    return { weights: digest(...hashes), adapters: tuned.join(), stateFormat: STATE_FORMAT, kvType };
   };
   let result: Promise<Fingerprint> | undefined;
   return () => {
@@ -66,4 +61,16 @@ async function hashOf({ path, stamp }: FileIdentity): Promise<string> {
   // Without a writable cache folder, the file is simply read again next time.
   await writeAtomically(note, (file) => file.writeFile(hex), { durable: false }).catch(() => {});
   return hex;
+}
+
+const DIFFERENCES: Record<keyof Fingerprint, string> = {
+  weights: "another model",
+  adapters: "other adapters",
+  stateFormat: "another version of llama.cpp",
+  kvType: "another KV type",
+};
+
+export function describeMismatch(saved: Fingerprint, own: Fingerprint): string | undefined {
+  const part = (Object.keys(DIFFERENCES) as (keyof Fingerprint)[]).find((name) => saved[name] !== own[name]);
+  return part && `The KV state was made with ${DIFFERENCES[part]}`;
 }

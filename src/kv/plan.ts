@@ -1,55 +1,35 @@
-import type { MemoryKind } from "../llama/model";
+import type { Checkpoint } from "../core/saved-kv";
+import type { Sequence } from "./cells";
+import type { Memory } from "./memory";
+import type { StoredPath } from "./ram-tier";
 
-export interface Memory {
-  kind: MemoryKind;
-  slidingWindow: number;
-}
-
-/** What one live sequence holds of the wanted tokens. */
+/** What one live sequence holds of the wanted tokens, and whether it can go on from there. */
 export interface LiveMatch {
+  sequence: Sequence;
   common: number;
-  length: number;
-  firstPosition: number;
-}
-
-/** How far the RAM tier holds the wanted tokens, and its last checkpoint within that; 0 for none. */
-export interface StoredMatch {
-  length: number;
-  checkpoint: number;
+  canResume: boolean;
 }
 
 export interface Plan {
   /** The tokens that need no evaluation. */
   length: number;
-  /** The index of the live sequence that supplies the first `liveLength` of them; the RAM tier has the rest. */
-  source: number;
+  /** The live sequence that supplies the first `liveLength` of them; the RAM tier has the rest. */
+  source: Sequence | undefined;
   liveLength: number;
-  /** The layers that cannot rewind must come from the checkpoint at `length`. */
-  fromCheckpoint: boolean;
+  /** Given if the layers that cannot rewind must come from it. */
+  checkpoint?: Checkpoint;
 }
 
-/** Chooses the longest exact prefix to resume from. The kinds of memory differ only here. */
-export function planReuse(memory: Memory, live: readonly LiveMatch[], stored: StoredMatch): Plan {
-  const direct = longest(live.map((match) => (canResume(memory, match) ? match.common : 0)));
-  const storedLength = memory.kind === "dense" ? stored.length : stored.checkpoint;
-  if (direct.length >= storedLength) {
-    return { length: direct.length, source: direct.index, liveLength: direct.length, fromCheckpoint: false };
-  }
-  const cells = longest(live.map(({ common }) => Math.min(common, storedLength)));
-  return {
-    length: storedLength,
-    source: cells.index,
-    liveLength: cells.length,
-    fromCheckpoint: memory.kind !== "dense",
-  };
+/** Chooses the longest exact prefix to resume from. */
+export function planReuse({ needsCheckpoints }: Memory, live: readonly LiveMatch[], stored: StoredPath): Plan {
+  const direct = longest(live, ({ common, canResume }) => (canResume ? common : 0));
+  const checkpoint = needsCheckpoints ? stored.checkpoint : undefined;
+  const length = needsCheckpoints ? (checkpoint?.length ?? 0) : stored.length;
+  if (direct.liveLength >= length) return { ...direct, length: direct.liveLength };
+  return { ...longest(live, ({ common }) => Math.min(common, length)), length, checkpoint };
 }
 
-function canResume({ kind, slidingWindow }: Memory, { common, length, firstPosition }: LiveMatch): boolean {
-  if (kind === "dense" || common === length) return true;
-  return kind === "sliding" && firstPosition <= Math.max(0, common - slidingWindow + 1);
-}
-
-function longest(lengths: readonly number[]): { index: number; length: number } {
-  const length = Math.max(0, ...lengths);
-  return { index: length > 0 ? lengths.indexOf(length) : -1, length };
+function longest(live: readonly LiveMatch[], usable: (match: LiveMatch) => number): Omit<Plan, "length"> {
+  const liveLength = Math.max(0, ...live.map(usable));
+  return { liveLength, source: live.find((match) => liveLength > 0 && usable(match) === liveLength)?.sequence };
 }

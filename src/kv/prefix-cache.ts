@@ -2,27 +2,18 @@ import { hasCode } from "../core/errors";
 import type { Segment } from "../core/saved-kv";
 import type { Context } from "../llama/context";
 import { type Prompt, type Scoped, shareableLength } from "../prompt/prompt";
-import { Cells, SPARE_SEQUENCES } from "./memory";
-import { type Memory, type Plan, planReuse } from "./plan";
-import { SegmentTree, type StoredPath } from "./ram-tier";
+import { positionAt, type Spans, stretchEnd } from "../prompt/spans";
+import { Cells, type Sequence, SPARE_SEQUENCES } from "./cells";
+import type { Memory } from "./memory";
+import { type Plan, planReuse } from "./plan";
+import { RamTier, type StoredPath } from "./ram-tier";
 import { planShift, type Shift } from "./shift";
 
 /** The most tokens in a segment. The pool has this many spare cells, to stage one in. */
 export const SEGMENT_TOKENS = 256;
 /** A tail this short that no turn produced, such as an abandoned draft, is not worth keeping. */
 const DISPOSABLE_TAIL = 16;
-const NOTHING: Scoped = { tokens: new Int32Array(0), headLength: 0, scope: "" };
-
-/** A sequence of the context. It holds the first `length` of `contents.tokens`. */
-export interface Sequence {
-  readonly id: number;
-  contents: Scoped;
-  length: number;
-  /** How much of it came from turns, not from work done ahead. */
-  settled: number;
-  borrowed: boolean;
-  lastUsed: number;
-}
+const NOTHING: Scoped = { tokens: new Int32Array(0), media: [], headLength: 0, scope: "" };
 
 export interface Lease {
   sequence: Sequence;
@@ -41,26 +32,21 @@ interface Match extends Plan {
  * - One call at a time, and none during a decode: the scheduler is the only caller that changes anything.
  */
 export class PrefixCache {
-  readonly ram: SegmentTree;
+  readonly ram: RamTier;
+  readonly cells: Cells;
   readonly #sequences: Sequence[];
-  readonly #cells: Cells;
   #clock = 0;
 
   constructor(
     private readonly context: Context,
-    private readonly memory: Memory,
+    readonly memory: Memory,
     memoryBytes: number,
   ) {
-    this.ram = new SegmentTree(memoryBytes);
-    this.#cells = new Cells(context);
+    this.ram = new RamTier(memoryBytes);
+    this.cells = new Cells(context);
     this.#sequences = Array.from({ length: context.info.sequences - SPARE_SEQUENCES }, (_, id) => {
       return { id, contents: NOTHING, length: 0, settled: 0, borrowed: false, lastUsed: 0 };
     });
-  }
-
-  /** Whether this memory can only be resumed from a checkpoint or from its end. */
-  get needsCheckpoints(): boolean {
-    return this.memory.kind !== "dense";
   }
 
   get capacity(): number {
@@ -82,27 +68,28 @@ export class PrefixCache {
     return Math.max(this.ram.find(wanted, wanted.tokens.length).length, ...live);
   }
 
-  /** Undefined when borrowed sequences leave too little room. At least one must be unborrowed. */
+  /** Undefined when every sequence is borrowed, or those that are leave too little room. */
   async borrow(wanted: Prompt, limit: number): Promise<Lease | undefined> {
+    const [spare] = leastRecentFirst(this.#sequences.filter(({ borrowed }) => !borrowed));
+    if (spare === undefined) return undefined;
     const match = this.#match(wanted, limit);
     this.ram.touch(match.stored);
     const shifted = wanted.mayShift ? await this.#shiftInto(wanted, limit, match) : undefined;
-    const sequence = shifted ?? (await this.#take(match));
+    const sequence = shifted ?? (await this.#take(wanted, match, spare));
     sequence.contents = wanted;
-    sequence.settled = Math.min(sequence.settled, sequence.length);
     sequence.borrowed = true;
     if (shifted) return { sequence, tier: "live" };
     try {
       await this.#load(sequence, match);
     } catch (error) {
-      this.clear(sequence);
+      this.cells.cut(sequence, 0);
       const othersHoldTheRoom = this.#sequences.some((other) => other.borrowed && other !== sequence);
       if (hasCode(error, "CACHE_FULL") && othersHoldTheRoom) return void this.giveBack(sequence);
       // Stored state is only a cache: what cannot be restored is evaluated and stored again.
       const suspect = match.stored.segments.findLast(({ start }) => start <= match.liveLength);
       if (suspect && !hasCode(error, "CACHE_FULL")) this.ram.drop(suspect);
     }
-    const tier = match.fromCheckpoint || match.length > match.liveLength ? "memory" : "live";
+    const tier = match.checkpoint || match.length > match.liveLength ? "memory" : "live";
     return { sequence, tier: sequence.length === 0 ? "none" : tier };
   }
 
@@ -119,20 +106,19 @@ export class PrefixCache {
   /** Copies one more part of the first `limit` tokens from live cells. False when there is none. */
   async storeNextOf(wanted: Scoped, limit: number): Promise<boolean> {
     for (const sequence of this.#sequences) {
-      const common = Math.min(shareableLength(sequence.contents, sequence.length, wanted), limit);
+      const common = shareableLength(sequence.contents, Math.min(sequence.length, limit), wanted);
       if (await this.#storeNext({ ...sequence, contents: wanted }, common, Infinity)) return true;
     }
     return false;
   }
 
-  shortened(segment: Segment, end: number): Promise<Segment> {
-    return this.#withRoom(() => this.#cells.shortenSegment(segment, end));
+  shortened(prompt: Spans, segment: Segment, end: number): Promise<Segment> {
+    return this.#withRoom(() => this.cells.shortenSegment(prompt, segment, end));
   }
 
   /** Loads what the RAM tier has of a prompt into live cells, if a sequence is free. */
   async makeLive(wanted: Prompt): Promise<void> {
-    const lease =
-      this.#sequences.some(({ borrowed }) => !borrowed) && (await this.borrow(wanted, wanted.tokens.length));
+    const lease = await this.borrow(wanted, wanted.tokens.length);
     if (!lease) return;
     lease.sequence.settled = lease.sequence.length;
     this.giveBack(lease.sequence);
@@ -140,80 +126,72 @@ export class PrefixCache {
 
   /** Frees the cells of the least recently used sequence that is not borrowed. False if there is none. */
   async makeRoom(): Promise<boolean> {
-    const victim = leastRecent(this.#sequences.filter(({ borrowed, length }) => !borrowed && length > 0));
+    const [victim] = leastRecentFirst(this.#sequences.filter(({ borrowed, length }) => !borrowed && length > 0));
     if (victim) await this.evict(victim);
     return victim !== undefined;
   }
 
   async evict(sequence: Sequence): Promise<void> {
     await this.store(sequence);
-    this.clear(sequence);
+    this.cells.cut(sequence, 0);
   }
 
-  clear(sequence: Sequence): void {
-    this.context.remove(sequence.id);
-    sequence.length = sequence.settled = 0;
-  }
-
-  /** Undoes a batch that was cut short. A recurrent state may be half written, and is lost. */
+  /** Undoes a batch that was cut short. Layers that cannot rewind may be half written, so then all is lost. */
   rollBack(sequence: Sequence): void {
-    if (this.needsCheckpoints) this.clear(sequence);
-    else this.context.remove(sequence.id, sequence.length);
+    this.cells.cut(sequence, this.memory.needsCheckpoints ? 0 : sequence.length);
   }
 
   #match(wanted: Scoped, limit: number): Match {
-    const live = this.#sequences.map(({ id, contents, length }) => {
-      const common = Math.min(shareableLength(contents, length, wanted), limit);
-      const slides = this.memory.kind === "sliding" && common > 0;
-      return { common, length, firstPosition: slides ? this.context.firstPosition(id) : 0 };
+    const live = this.#sequences.map((sequence) => {
+      const common = shareableLength(sequence.contents, Math.min(sequence.length, limit), wanted);
+      const oldest = (): number => this.context.firstPosition(sequence.id);
+      const rewinds = (): boolean => this.memory.canRewind(positionAt(wanted, common), oldest);
+      return { sequence, common, canResume: common > 0 && (common === sequence.length || rewinds()) };
     });
     const stored = this.ram.find(wanted, limit);
-    const checkpoint = stored.checkpoint?.position ?? 0;
-    return { ...planReuse(this.memory, live, { length: stored.length, checkpoint }), stored };
+    return { ...planReuse(this.memory, live, stored), stored };
   }
 
-  /** A sequence that holds the plan's live part and nothing else. */
-  async #take({ source: sourceIndex, liveLength, fromCheckpoint }: Plan): Promise<Sequence> {
-    const source = this.#sequences[sourceIndex];
-    const free = this.#sequences.filter(({ borrowed }) => !borrowed);
+  /** A sequence that holds the plan's live part and nothing else: its source if that loses nothing, or `spare`. */
+  async #take(wanted: Scoped, { source, liveLength, checkpoint }: Plan, spare: Sequence): Promise<Sequence> {
     const losesNothing =
       source?.borrowed === false && source.settled <= liveLength && source.length - liveLength <= DISPOSABLE_TAIL;
-    const sequence = losesNothing ? source : (free.find(({ length }) => length === 0) ?? leastRecent(free)!);
+    const sequence = losesNothing ? source : spare;
     if (!losesNothing) await this.store(sequence);
     if (sequence !== source) {
-      this.clear(sequence);
-      if (source) this.context.copy(source.id, sequence.id, 0, liveLength);
+      this.cells.cut(sequence, 0);
+      if (source) this.cells.share(source, sequence, liveLength);
     }
-    if (fromCheckpoint) this.#cells.dropRecurrentState(sequence.id);
-    this.context.remove(sequence.id, liveLength);
-    sequence.length = liveLength;
+    if (checkpoint) this.cells.dropRecurrentState(sequence.id);
+    sequence.contents = wanted;
+    this.cells.cut(sequence, liveLength);
     return sequence;
   }
 
-  async #load(sequence: Sequence, { length, fromCheckpoint, stored }: Match): Promise<void> {
+  async #load(sequence: Sequence, { length, checkpoint, stored }: Match): Promise<void> {
     for (const [index, segment] of stored.segments.entries()) {
       const end = Math.min(stored.segments[index + 1]?.start ?? length, length);
-      if (end <= sequence.length) continue;
-      await this.#withRoom(() => this.#cells.loadSegment(sequence.id, segment, sequence.length, end));
-      sequence.length = end;
+      if (end > sequence.length) await this.#withRoom(() => this.cells.loadSegment(sequence, segment, end));
     }
-    if (fromCheckpoint) await this.#withRoom(() => this.#cells.loadCheckpoint(sequence.id, stored.checkpoint!));
+    if (checkpoint) await this.#withRoom(() => this.cells.loadCheckpoint(sequence, checkpoint));
   }
 
   /** The next segment of the first `end` tokens, or the checkpoint if they are all of the sequence. */
-  async #storeNext({ id, contents, length }: Sequence, end: number, budget: number): Promise<boolean> {
+  async #storeNext(sequence: Sequence, end: number, budget: number): Promise<boolean> {
+    const { contents, length } = sequence;
     const before = this.ram.find(contents, end);
     this.ram.touch(before);
     const start = before.length;
-    const lacksCheckpoint = this.needsCheckpoints && end === length && end > (before.checkpoint?.position ?? 0);
-    if (before.segments.reduce((sum, { state }) => sum + state.byteLength, 0) >= budget) return false;
+    const lacksCheckpoint = this.memory.needsCheckpoints && end === length && end > (before.checkpoint?.length ?? 0);
+    if (before.segments.reduce((sum, { data }) => sum + data.byteLength, 0) >= budget) return false;
     try {
       if (start < end) {
-        const next = Math.min(start + SEGMENT_TOKENS, end, start < contents.headLength ? contents.headLength : end);
-        this.ram.addSegment(contents, await this.#cells.saveSegment(id, contents.tokens, start, next));
+        const headEnd = start < contents.headLength ? contents.headLength : end;
+        const next = Math.min(start + SEGMENT_TOKENS, end, headEnd, stretchEnd(contents, start));
+        this.ram.addSegment(contents, await this.cells.saveSegment(sequence, start, next));
         return this.ram.find(contents, end).length > start;
       }
-      if (lacksCheckpoint) this.ram.addCheckpoint(contents, await this.#cells.saveCheckpoint(id, length));
+      if (lacksCheckpoint) this.ram.addCheckpoint(contents, await this.cells.saveCheckpoint(sequence));
     } catch {
       // No memory for the copy, or a shift not yet applied: the tokens are evaluated again when needed.
     }
@@ -233,7 +211,7 @@ export class PrefixCache {
   /** Cuts the dropped turns out of a live sequence of the same scope, if that beats the exact plan. */
   async #shiftInto(wanted: Prompt, limit: number, exact: Plan): Promise<Sequence | undefined> {
     const group = this.#sequences.filter(({ contents, length }) => length > 0 && contents.scope === wanted.scope);
-    if (!this.context.info.canShift || this.needsCheckpoints || group.some(({ borrowed }) => borrowed))
+    if (!this.context.info.canShift || this.memory.needsCheckpoints || group.some(({ borrowed }) => borrowed))
       return undefined;
     let best: { sequence: Sequence; shift: Shift } | undefined;
     let longest = exact.length;
@@ -249,15 +227,12 @@ export class PrefixCache {
     const { sequence, shift } = best;
     // A position belongs to the cell, so the shift would move it for every sequence that shares it.
     for (const other of group) if (other !== sequence) await this.evict(other);
-    const from = shift.at + shift.dropped;
-    this.context.remove(sequence.id, from + shift.moved);
-    this.context.remove(sequence.id, shift.at, from);
-    this.context.shift(sequence.id, -shift.dropped, from);
-    sequence.length = longest;
+    this.cells.shift(sequence, shift);
     return sequence;
   }
 }
 
-function leastRecent(sequences: readonly Sequence[]): Sequence | undefined {
-  return sequences.toSorted((a, b) => a.lastUsed - b.lastUsed)[0];
+/** Empty ones come before all others. */
+function leastRecentFirst(sequences: readonly Sequence[]): Sequence[] {
+  return sequences.toSorted((a, b) => (a.length && a.lastUsed) - (b.length && b.lastUsed));
 }

@@ -2,6 +2,7 @@ import { digest } from "../core/digest";
 import { Lru } from "../core/lru";
 import type { Checkpoint, Segment } from "../core/saved-kv";
 import { commonLength, type Scoped } from "../prompt/prompt";
+import { wholeSpans } from "../prompt/spans";
 
 export interface StoredPath {
   /** In order. Each serves up to the start of the next, and the last up to `length`. */
@@ -12,7 +13,7 @@ export interface StoredPath {
 }
 
 interface Node extends Segment {
-  /** By the position where they branch off, their first token and their scope. */
+  /** By the offset where they branch off, their first token or media, and their scope. */
   readonly children: Map<string, Node>;
   readonly checkpoints: Map<number, Checkpoint>;
 }
@@ -25,7 +26,7 @@ const ENTRY_OVERHEAD = 600;
  * - A node is always more recently used than its children and checkpoints, so eviction takes leaves.
  * - Heads are roots, named by all of their tokens; below a head, every key includes the scope.
  */
-export class SegmentTree {
+export class RamTier {
   readonly #roots = new Map<string, Node>();
   readonly #recency: Lru<Node | Checkpoint, () => void>;
   #holds = 0;
@@ -40,12 +41,12 @@ export class SegmentTree {
 
   /** What is stored of the first `limit` tokens. */
   find(wanted: Scoped, limit: number): StoredPath {
-    const { nodes, length } = this.#walk(wanted, limit);
+    const { nodes, length } = this.#walk(wanted, wholeSpans(wanted, limit));
     let checkpoint: Checkpoint | undefined;
     nodes.forEach((node, index) => {
       const end = nodes[index + 1]?.start ?? length;
       for (const candidate of node.checkpoints.values()) {
-        if (candidate.position <= end && candidate.position > (checkpoint?.position ?? 0)) checkpoint = candidate;
+        if (candidate.length <= end && candidate.length > (checkpoint?.length ?? 0)) checkpoint = candidate;
       }
     });
     return { segments: nodes, length, checkpoint };
@@ -57,41 +58,36 @@ export class SegmentTree {
   }
 
   /** Adds the part of the segment that continues the stored path of `owner`'s tokens, if any. */
-  addSegment(owner: Scoped, { start, tokens, state }: Segment): void {
+  addSegment(owner: Scoped, { start, tokens, data }: Segment): void {
     const end = start + tokens.length;
     const { nodes, length } = this.#walk(owner, Math.min(end, owner.tokens.length));
-    const continues = length >= start && start + commonLength(tokens, owner.tokens, Infinity, 0, start) > length;
-    if (!continues || (length < owner.headLength && end > owner.headLength)) return;
+    const agreed = wholeSpans(owner, start + commonLength(tokens, owner.tokens, Infinity, 0, start));
+    if (length < start || agreed <= length || (length < owner.headLength && end > owner.headLength)) return;
     const siblings = nodes.at(-1)?.children ?? this.#roots;
     const key = keyAt(owner, length);
-    const node: Node = {
-      start: length,
-      tokens: tokens.subarray(length - start),
-      state,
-      children: new Map(),
-      checkpoints: new Map(),
-    };
+    const rest = tokens.subarray(length - start);
+    const node: Node = { start: length, tokens: rest, data, children: new Map(), checkpoints: new Map() };
     siblings.set(key, node);
     this.#admit(node, () => siblings.delete(key), [...nodes, node]);
   }
 
   /** Does nothing unless the tokens before the checkpoint are stored. */
   addCheckpoint(owner: Scoped, checkpoint: Checkpoint): void {
-    const { nodes, length } = this.#walk(owner, checkpoint.position);
+    const { nodes, length } = this.#walk(owner, checkpoint.length);
     const checkpoints = nodes.at(-1)?.checkpoints;
-    if (length !== checkpoint.position || checkpoints === undefined || checkpoints.has(length)) return;
+    if (length !== checkpoint.length || checkpoints === undefined || checkpoints.has(length)) return;
     checkpoints.set(length, checkpoint);
     this.#admit(checkpoint, () => checkpoints.delete(length), nodes);
   }
 
   /** Lets the tier pass its budget until `work` is done, so that what it adds is still there for it to use. */
-  async holding<T>(work: () => Promise<T>): Promise<T> {
+  async overBudgetDuring<T>(work: () => Promise<T>): Promise<T> {
     this.#holds++;
     try {
       return await work();
     } finally {
       this.#holds--;
-      // Holds may overlap without end, and what the others added is the last to go.
+      // A busy tier may never be free of such work, so this does not wait for the others. Their entries are the newest.
       this.#recency.trim((unlink) => unlink());
     }
   }
@@ -112,7 +108,7 @@ export class SegmentTree {
 
   #admit(entry: Node | Checkpoint, unlink: () => void, path: Node[]): void {
     const tokenBytes = "tokens" in entry ? entry.tokens.byteLength : 0;
-    this.#recency.add(entry, unlink, entry.state.byteLength + tokenBytes + ENTRY_OVERHEAD);
+    this.#recency.add(entry, unlink, entry.data.byteLength + tokenBytes + ENTRY_OVERHEAD);
     this.touch({ segments: path, length: 0, checkpoint: undefined });
     if (this.#holds === 0) this.#recency.trim((unlink) => unlink());
   }
@@ -131,7 +127,8 @@ export class SegmentTree {
   }
 }
 
-function keyAt({ tokens, headLength, scope }: Scoped, position: number): string {
-  if (position >= headLength) return `${position} ${tokens[position]} ${scope}`;
-  return position > 0 ? `${position}` : digest(tokens.subarray(0, headLength));
+function keyAt({ tokens, media, headLength, scope }: Scoped, offset: number): string {
+  if (offset >= headLength)
+    return `${offset} ${media.find(({ start }) => start === offset)?.key ?? tokens[offset]} ${scope}`;
+  return offset > 0 ? `${offset}` : digest(tokens.subarray(0, headLength));
 }

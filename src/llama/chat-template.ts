@@ -26,6 +26,8 @@ export interface Rendering extends ReplyFormat {
 }
 
 const CLOCK_CALL = /strftime_now\(\s*(["'])(.*?)\1\s*\)/g;
+/** Text in quotes that is tested with `in`, `startswith` or `endswith`. */
+const SOUGHT_TEXT = /(?<=["'])[^"'\n]+(?=["']\s+(?:not\s+)?in\s)|(?<=swith\(\s*["'])[^"'\n]+/g;
 /** The variables that llama.cpp fills from the clock. */
 const CLOCK_VARIABLES = { date_string: "%d %b %Y", datetime: "%b %d %Y" };
 
@@ -36,7 +38,9 @@ export class ChatTemplate {
 
   private constructor(
     private readonly native: TemplateHandle,
-    private readonly timeFormats: Record<string, string>,
+    private readonly timeFormats: Record<string, string> = {},
+    /** What the template searches messages for. Single words are left out, as those are names of fields. */
+    readonly soughtTexts: readonly string[] = [],
   ) {
     const capabilities = JSON.parse(addon().templateCapabilities(native));
     this.#hasTools = capabilities.supports_tools && capabilities.supports_tool_calls;
@@ -56,7 +60,7 @@ export class ChatTemplate {
     }
     const text = given.replace(/^\uFEFF/, "");
     const name = text.trim().toLowerCase();
-    if (names.includes(name)) return new ChatTemplate(await addon().templateCreate(model.handle, name, false), {});
+    if (names.includes(name)) return new ChatTemplate(await addon().templateCreate(model.handle, name, false));
     if (!/\{[{%]/.test(text)) throw invalid(`Jinja text or one of ${names.join(", ")}`, "chatTemplate", text);
 
     // A template that read the real clock would change the prefix at midnight.
@@ -65,7 +69,8 @@ export class ChatTemplate {
       timeFormats[`kvchat_time_${offset}`] = format;
       return `(kvchat_time_${offset} if kvchat_time_${offset} is defined else ${call})`;
     });
-    return new ChatTemplate(await addon().templateCreate(model.handle, source, true), timeFormats);
+    const sought = [...new Set(text.match(SOUGHT_TEXT))].filter((each) => /\W/.test(each));
+    return new ChatTemplate(await addon().templateCreate(model.handle, source, true), timeFormats, sought);
   }
 
   async render({ time, ...input }: TemplateInput): Promise<Rendering> {
@@ -80,14 +85,8 @@ export class ChatTemplate {
           "or set the chatTemplate option to a template that has them.",
       );
     }
-    const inputs = {
-      ...input,
-      tools,
-      toolChoice,
-      thinking,
-      parallelCalls: parallelCalls && this.#parallelCalls,
-      variables,
-    };
+    const parallel = parallelCalls && this.#parallelCalls;
+    const inputs = { ...input, tools, toolChoice, thinking, parallelCalls: parallel, variables };
     return addon().templateRender(this.native, JSON.stringify(inputs));
   }
 }

@@ -24,7 +24,7 @@ export interface Spellings {
   forged: readonly number[];
 }
 
-export function classifySpellings({ text, escaped }: Resolved, markup: Markup): Spellings {
+export function classifySpellings({ text, escaped }: Omit<Resolved, "marks">, markup: Markup): Spellings {
   const genuine = new Map<number, number>();
   const forged: number[] = [];
   let covered = 0;
@@ -47,7 +47,7 @@ export function classifySpellings({ text, escaped }: Resolved, markup: Markup): 
  * forged one, so that no tokenizer can see it whole; and around retained tokens.
  */
 export function cutIntoFragments(text: string, spellings: Spellings, retained: readonly Retained[]): Fragment[] {
-  const afterFirstCharacter = (start: number): number => start + (text.codePointAt(start)! > 0xffff ? 2 : 1);
+  const afterFirstCharacter = (start: number): number => start + ((text.codePointAt(start) ?? 0) > 0xffff ? 2 : 1);
   const cuts = new Set([text.length, ...spellings.genuine.keys(), ...spellings.forged.map(afterFirstCharacter)]);
   for (const { start, end } of retained) cuts.add(start).add(end);
   const retainedAt = new Map(retained.map((run) => [run.start, run]));

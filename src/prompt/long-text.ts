@@ -1,6 +1,6 @@
 import type { PromptRequest } from "../core/engine";
 import { breather } from "../core/lifetime";
-import type { PromptBuilder } from "./builder";
+import type { Renderer } from "./renderer";
 
 /** Up to 8,192 characters that end before white space, if there is any. */
 const SLICE = /.{1,8192}(?=\s|$)|.{1,8192}/gsu;
@@ -8,11 +8,11 @@ const SLICE = /.{1,8192}(?=\s|$)|.{1,8192}/gsu;
 const CHARACTERS_PER_TOKEN = 8;
 
 /** Shares the event loop. A long text's count may be off by a token for each slice. */
-export async function countPlain(builder: PromptBuilder, text: string): Promise<number> {
+export async function countPlain(renderer: Renderer, text: string): Promise<number> {
   const breathe = breather();
   let count = 0;
   for (const { 0: slice, index } of text.matchAll(SLICE)) {
-    count += (await builder.encodePlain(slice, index > 0)).length;
+    count += (await renderer.encodePlain(slice, index > 0)).length;
     await breathe();
   }
   return count;
@@ -23,7 +23,7 @@ export async function countPlain(builder: PromptBuilder, text: string): Promise<
  * the event loop for nothing. Replies are left out, since a template may shorten them.
  */
 export async function countIfOver(
-  builder: PromptBuilder,
+  renderer: Renderer,
   { system = "", draft = "", messages }: PromptRequest,
   limit: number,
 ): Promise<number | undefined> {
@@ -34,6 +34,6 @@ export async function countIfOver(
   ];
   if (texts.reduce((sum, { content }) => sum + content.length, 0) <= limit * CHARACTERS_PER_TOKEN) return undefined;
   let count = 0;
-  for (const { content, tokens } of texts) count += tokens ?? (await countPlain(builder, content));
+  for (const { content, tokens } of texts) count += tokens ?? (await countPlain(renderer, content));
   return count > limit ? count : undefined;
 }

@@ -1,6 +1,8 @@
-/** Tokens, and who may reuse them. */
-export interface Scoped {
-  readonly tokens: Int32Array;
+import type { PromptRequest } from "../core/engine";
+import { type Spans, wholeSpans } from "./spans";
+
+/** Spans, and who may reuse them. */
+export interface Scoped extends Spans {
   /** The leading tokens (system prompt and tools) that anyone with exactly the same ones may share. */
   readonly headLength: number;
   /** The rest is shared only within this scope. */
@@ -8,12 +10,16 @@ export interface Scoped {
 }
 
 export interface Prompt extends Scoped {
-  /** Ascending positions that a later prompt is likely to branch from. */
+  /** Ascending lengths that a later prompt is likely to branch from. */
   readonly boundaries: readonly number[];
   /** A cache that holds this many tokens has the last reply, so lower tiers have nothing to add. */
   readonly knownLength: number;
   /** Cached tokens may be moved into place, which is approximate; the scope is then private. */
   readonly mayShift: boolean;
+}
+
+export function scopeOf({ owner, shiftGroup }: PromptRequest): string {
+  return JSON.stringify([owner ?? null, shiftGroup ?? null]);
 }
 
 /** How many tokens agree from `a[aStart]` and `b[bStart]` on, up to `limit`. */
@@ -26,7 +32,7 @@ export function commonLength(a: Int32Array, b: Int32Array, limit: number, aStart
 
 /** How much of the first `length` tokens of `held` may serve `wanted`. */
 export function shareableLength(held: Scoped, length: number, wanted: Scoped): number {
-  if (held.scope === wanted.scope) return commonLength(held.tokens, wanted.tokens, length);
+  if (held.scope === wanted.scope) return wholeSpans(wanted, commonLength(held.tokens, wanted.tokens, length));
   // All or nothing, or a guessed system prompt would be confirmed token by token.
   const { headLength } = held;
   const sameHead =

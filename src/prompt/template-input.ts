@@ -10,7 +10,6 @@ import { type Escaper, mark, markStart } from "./placeholders";
 export const HEAD_END = 0;
 export const DRAFT_END = 1;
 const EMPTY_REPLY = 2;
-const FIRST_REPLY = 3;
 const JSON_STRING = /("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?/g;
 
 /** What templates look up in a tool's definition. */
@@ -27,10 +26,17 @@ export interface WrittenInput {
   /** The input that gives the reply's grammar and parser, if `input` does not. */
   formatInput: TemplateInput | undefined;
   replies: MarkedReply[];
+  /** The mark at the start of each group but the first. */
+  groupMarks: number[];
 }
 
 /** Escapes every text in a request, and marks the places that the builder must find in the rendering. */
-export function writeTemplateInput(request: PromptRequest, { text: hide, name: hideName }: Escaper): WrittenInput {
+export function writeTemplateInput(
+  request: PromptRequest,
+  groups: readonly (readonly PromptMessage[])[],
+  { text: hide, name: hideName }: Escaper,
+): WrittenInput {
+  const groupMarks = groups.slice(1).map((_, index) => EMPTY_REPLY + 1 + index);
   const hideInJson = (json: string, isName: (text: string, isKey: boolean) => boolean): string =>
     json.replace(JSON_STRING, (whole, literal, colon = "") => {
       const text = JSON.parse(literal);
@@ -39,7 +45,7 @@ export function writeTemplateInput(request: PromptRequest, { text: hide, name: h
     });
   const replies: MarkedReply[] = [];
   const hideReply = (text: string, tokens: readonly number[] | undefined): string => {
-    const id = FIRST_REPLY + replies.length;
+    const id = EMPTY_REPLY + groups.length + replies.length;
     if (tokens === undefined || text.trim() === "") return hide(text);
     replies.push({ id, text: text.trimStart(), tokens });
     return markStart(hide(text), id);
@@ -50,24 +56,24 @@ export function writeTemplateInput(request: PromptRequest, { text: hide, name: h
     arguments: hideInJson(call.arguments, (_text, isKey) => isKey),
   });
 
-  const hidden = request.messages.map(
-    ({ role, content, reasoning, toolCalls, toolCallId, tokenIds }): PromptMessage => {
-      // Some templates refuse an empty reply, as an aborted one may be; a mark is enough for them.
-      const isEmptyReply = role === "assistant" && content.trim() === "" && !toolCalls;
-      return {
-        role,
-        ...(reasoning && { reasoning: hideReply(reasoning, tokenIds) }),
-        content: isEmptyReply ? content + mark(EMPTY_REPLY) : hideReply(content, tokenIds),
-        ...(toolCalls && { toolCalls: toolCalls.map(hideCall) }),
-        ...(toolCallId !== undefined && { toolCallId: hide(toolCallId) }),
-      };
-    },
-  );
+  const hideMessage = ({ role, content, reasoning, toolCalls, toolCallId, tokenIds }: PromptMessage): PromptMessage => {
+    // Some templates refuse an empty reply, as an aborted one may be; a mark is enough for them.
+    const isEmptyReply = role === "assistant" && content.trim() === "" && !toolCalls;
+    return {
+      role,
+      reasoning: reasoning && hideReply(reasoning, tokenIds),
+      content: isEmptyReply ? content + mark(EMPTY_REPLY) : hideReply(content, tokenIds),
+      toolCalls: toolCalls?.map(hideCall),
+      toolCallId: toolCallId && hide(toolCallId),
+    };
+  };
+
+  const hidden = groups.flatMap((group, index) => markFirst(group.map(hideMessage), groupMarks[index - 1]));
   if (request.draft !== undefined) {
     const [due] = unansweredCalls(hidden);
     hidden.push({ role: due ? "tool" : "user", content: hide(request.draft) + mark(DRAFT_END), toolCallId: due?.id });
   }
-  if (hidden[0]) hidden[0] = { ...hidden[0], content: markStart(hidden[0].content, HEAD_END) };
+  markFirst(hidden, HEAD_END);
   if (request.system !== undefined) hidden.unshift({ role: "system", content: hide(request.system) });
 
   const names = new Map<string, string>();
@@ -93,7 +99,13 @@ export function writeTemplateInput(request: PromptRequest, { text: hide, name: h
     input: { ...common, tools: shownTools, schema: shownSchema ?? undefined },
     formatInput: needsOwnFormat ? { ...common, tools: callable, schema } : undefined,
     replies,
+    groupMarks,
   };
+}
+
+function markFirst(messages: PromptMessage[], id: number | undefined): PromptMessage[] {
+  if (messages[0] && id !== undefined) messages[0] = { ...messages[0], content: markStart(messages[0].content, id) };
+  return messages;
 }
 
 /** A value may name a key, as in `required`, and the two must still be equal. */

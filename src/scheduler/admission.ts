@@ -1,8 +1,9 @@
 import { KvchatError } from "../core/errors";
 import type { PrefixCache } from "../kv/prefix-cache";
 import { shareableLength } from "../prompt/prompt";
+import { cellsOf } from "../prompt/spans";
 import { FairQueue } from "./fair-queue";
-import type { Job } from "./job";
+import { type Job, RunningJob } from "./job";
 
 /** Sharing fewer tokens than this is not worth waiting a batch for. */
 const WORTH_WAITING = 16;
@@ -18,9 +19,9 @@ export interface HitCounts {
 
 /** Decides which waiting jobs get a sequence, and takes it back when they end or must yield. */
 export class Admission {
-  active: Job[] = [];
+  active: RunningJob[] = [];
   readonly hits: HitCounts = { live: 0, memory: 0, none: 0 };
-  readonly #foreground = new FairQueue<Job>((job) => job.options.owner);
+  readonly #foreground = new FairQueue<Job>((job) => job.owner);
   readonly #background = new FairQueue<Job>(() => undefined);
   /** Jobs that lost their cells go on before any new one starts. */
   #preempted: Job[] = [];
@@ -34,7 +35,7 @@ export class Admission {
   }
 
   get hasForeground(): boolean {
-    return this.waiting > 0 || this.active.some((job) => !job.options.background);
+    return this.waiting > 0 || this.active.some(({ job }) => !job.background);
   }
 
   get isEmpty(): boolean {
@@ -43,8 +44,7 @@ export class Admission {
 
   /** Whether `update` has anything to do; most steps skip it. */
   get isStale(): boolean {
-    const mustLeave = (job: Job): boolean => job.ended || (job.options.background && this.hasForeground);
-    return this.waiting + this.#background.size > 0 || this.active.some(mustLeave);
+    return this.waiting + this.#background.size > 0 || this.#leaving().length > 0;
   }
 
   add(job: Job): void {
@@ -57,16 +57,14 @@ export class Admission {
   }
 
   all(): Job[] {
-    return [...this.active, ...this.#preempted, ...this.#foreground, ...this.#background];
+    return [...this.active.map(({ job }) => job), ...this.#preempted, ...this.#foreground, ...this.#background];
   }
 
   async update(): Promise<void> {
-    const yielding = this.hasForeground;
-    for (const job of this.active) {
-      if (!job.ended && !(yielding && job.options.background)) continue;
-      this.#release(job);
+    for (const running of this.#leaving()) {
+      this.#release(running);
       this.#crowded = false;
-      if (!job.ended) this.add(job);
+      if (!running.job.ended) this.add(running.job);
     }
     while (!this.#crowded && this.active.length < this.cache.capacity) {
       const job = this.#next();
@@ -78,13 +76,17 @@ export class Admission {
   /** Frees cells after a batch found none: an idle sequence's first, then the newest job's. */
   async makeRoom(): Promise<void> {
     if (await this.cache.makeRoom()) return;
-    const job = this.active.at(-1)!;
-    if (this.active.length === 1) throw new KvchatError("CACHE_FULL", "The KV pool cannot hold one conversation");
-    await this.cache.evict(job.sequence!);
-    this.#release(job);
-    if (job.ended) return;
-    this.#preempted.unshift(job);
+    const newest = this.active.slice(1).at(-1);
+    if (newest === undefined) throw new KvchatError("CACHE_FULL", "The KV pool cannot hold one conversation");
+    await this.cache.evict(newest.sequence);
+    this.#release(newest);
+    if (newest.job.ended) return;
+    this.#preempted.unshift(newest.job);
     this.#crowded = true;
+  }
+
+  #leaving(): RunningJob[] {
+    return this.active.filter(({ job }) => job.ended || (job.background && this.hasForeground));
   }
 
   #next(): Job | undefined {
@@ -92,31 +94,32 @@ export class Admission {
     if (!this.hasForeground) return this.active.length === 0 ? [...this.#background][0] : undefined;
     let passedOver = 0;
     for (const job of this.#foreground) {
-      if (!this.#shouldFollow(job)) return job;
+      if (!this.#gainsByWaiting(job)) return job;
       if (++passedOver === MAX_PASSED_OVER) break;
     }
     return undefined;
   }
 
-  /** Whether a running job is about to evaluate tokens that this one needs too. */
-  #shouldFollow(job: Job): boolean {
-    return this.active.some((leader) => {
-      if (leader.ended || leader.sequence!.length >= leader.promptLength) return false;
-      const common = Math.min(shareableLength(leader.contents, leader.promptLength, job.contents), job.reusable);
-      const coming = this.cache.needsCheckpoints
-        ? (leader.contents.boundaries.findLast((at) => at <= common) ?? 0)
-        : common;
-      if (coming <= leader.sequence!.length) return false;
-      const gain = coming - this.cache.available(job.contents, job.reusable).length;
-      return (
-        gain >= WORTH_WAITING ||
-        (gain > 0 && job.contents.headLength >= WORTH_WAITING && coming - gain < job.contents.headLength)
-      );
-    });
+  #gainsByWaiting(job: Job): boolean {
+    const coming = Math.max(0, ...this.active.map((leader) => this.#prefixComing(leader, job)));
+    if (coming === 0) return false;
+    const held = this.cache.available(job.contents, job.reusable).length;
+    // Even the last few tokens of a long head are worth it, so that all jobs share one copy of its cells.
+    const lacksHead = held < job.contents.headLength && job.contents.headLength >= WORTH_WAITING;
+    return coming - held >= (lacksHead ? 1 : WORTH_WAITING);
+  }
+
+  /** How much of `job`'s prompt can be reused once `leader` has evaluated its own; 0 if that adds nothing. */
+  #prefixComing({ job: leader, sequence }: RunningJob, job: Job): number {
+    if (leader.ended || sequence.length >= leader.promptLength) return 0;
+    const common = shareableLength(leader.contents, Math.min(leader.promptLength, job.reusable), job.contents);
+    const checkpoint = leader.contents.boundaries.findLast((at) => at <= common) ?? 0;
+    const reusable = this.cache.memory.needsCheckpoints ? checkpoint : common;
+    return reusable > sequence.length ? reusable : 0;
   }
 
   async #start(job: Job): Promise<void> {
-    if (!job.options.output && this.cache.available(job.contents, job.length).liveLength === job.length) {
+    if (!job.output && this.cache.available(job.contents, job.length).liveLength === job.length) {
       this.withdraw(job);
       return job.end("done");
     }
@@ -124,20 +127,18 @@ export class Admission {
     this.#crowded = lease === undefined;
     if (lease === undefined) return;
     this.withdraw(job);
-    job.sequence = lease.sequence;
-    if (job.options.output && job.cachedTokens === undefined) this.hits[lease.tier]++;
-    job.cachedTokens ??= lease.sequence.length;
-    this.active.push(job);
-    if (job.pending === 0) job.end("done");
+    if (job.output && job.cachedTokens === undefined) this.hits[lease.tier]++;
+    job.cachedTokens ??= cellsOf(job.contents, lease.sequence.length);
+    this.active.push(new RunningJob(job, lease.sequence));
+    if (lease.sequence.length === job.length) job.end("done");
   }
 
-  #release(job: Job): void {
-    this.cache.giveBack(job.sequence!);
-    job.sequence = undefined;
-    this.active = this.active.filter((other) => other !== job);
+  #release(running: RunningJob): void {
+    this.cache.giveBack(running.sequence);
+    this.active = this.active.filter((other) => other !== running);
   }
 
   #queueOf(job: Job): FairQueue<Job> {
-    return job.options.background ? this.#background : this.#foreground;
+    return job.background ? this.#background : this.#foreground;
   }
 }

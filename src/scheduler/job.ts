@@ -1,20 +1,17 @@
+import { KvchatError } from "../core/errors";
 import { defer } from "../core/lifetime";
-import type { Sequence } from "../kv/prefix-cache";
+import type { Sequence } from "../kv/cells";
+import type { Run } from "../llama/context";
 import type { Sampler } from "../llama/sampler";
 import type { Prompt } from "../prompt/prompt";
+import { cellsOf } from "../prompt/spans";
 
-export interface JobOptions {
-  /** Jobs of one owner queue behind each other, and owners take turns. */
-  owner: string | undefined;
-  background: boolean;
-  /** Without it, the job only evaluates its prompt. */
-  output?: {
-    sampler: Sampler;
-    /** The most tokens that the sequence may come to hold. */
-    room: number;
-    /** Returns whether to go on. */
-    onToken(token: number, logits: () => Float32Array): boolean;
-  };
+export interface JobOutput {
+  sampler: Sampler;
+  /** The most tokens that may follow the prompt. */
+  room: number;
+  /** Returns whether to go on. */
+  onToken(token: number, logits: () => Float32Array): boolean;
 }
 
 export type JobEnd = "done" | "outOfRoom" | "cancelled";
@@ -25,29 +22,26 @@ export class Job {
   readonly contents: Prompt;
   /** How many of those tokens are known. */
   length: number;
-  sequence: Sequence | undefined;
+  readonly promptLength: number;
+  /** Undefined until it first runs. Both count cells. */
   cachedTokens: number | undefined;
   evaluatedTokens = 0;
-  readonly promptLength: number;
-  readonly #result = defer<JobEnd>();
-  #ended = false;
+  ended = false;
+  readonly #outcome = defer<JobEnd>();
+  readonly result = this.#outcome.promise;
 
   constructor(
     prompt: Prompt,
-    readonly options: JobOptions,
+    /** Jobs of one owner queue behind each other, and owners take turns. */
+    readonly owner: string | undefined,
+    readonly background: boolean,
+    /** Without it, the job only evaluates its prompt. */
+    readonly output?: JobOutput,
   ) {
     this.length = this.promptLength = prompt.tokens.length;
-    const tokens = new Int32Array(options.output?.room ?? this.length).fill(-1);
+    const tokens = new Int32Array(this.length + (output?.room ?? 0)).fill(-1);
     tokens.set(prompt.tokens);
     this.contents = { ...prompt, tokens };
-  }
-
-  get result(): Promise<JobEnd> {
-    return this.#result.promise;
-  }
-
-  get ended(): boolean {
-    return this.#ended;
   }
 
   /** The prompt and the tokens sampled so far. */
@@ -57,16 +51,14 @@ export class Job {
 
   /** Sampling needs logits, which only evaluating the last token gives. */
   get reusable(): number {
-    return this.options.output ? this.length - 1 : this.length;
-  }
-
-  get pending(): number {
-    return this.length - (this.sequence?.length ?? 0);
+    return this.output ? this.length - 1 : this.length;
   }
 
   accept(token: number, logits: () => Float32Array): void {
     try {
-      if (!this.options.output!.onToken(token, logits)) this.end("done");
+      if (token < 0)
+        throw new KvchatError("INVALID_ARGUMENT", "No token can follow: the grammar or biases rule out every one");
+      if (!this.output?.onToken(token, logits)) this.end("done");
       else if (this.length === this.contents.tokens.length) this.end("outOfRoom");
       else this.contents.tokens[this.length++] = token;
     } catch (error) {
@@ -76,12 +68,56 @@ export class Job {
   }
 
   end(end: JobEnd): void {
-    this.#ended = true;
-    this.#result.resolve(end);
+    this.ended = true;
+    this.#outcome.resolve(end);
   }
 
   fail(error: unknown): void {
-    this.#ended = true;
-    this.#result.reject(error);
+    this.ended = true;
+    this.#outcome.reject(error);
+  }
+}
+
+/** A job while it has a sequence. */
+export class RunningJob {
+  constructor(
+    readonly job: Job,
+    readonly sequence: Sequence,
+  ) {}
+
+  /** The known tokens that are yet to be evaluated: many in a prefill, and one in a stream. */
+  get pending(): number {
+    return this.job.length - this.sequence.length;
+  }
+
+  /** Its part of a batch: `count` known tokens, then the guesses that stand after them. */
+  run(count: number, guessed: number): Run {
+    const { id, length } = this.sequence;
+    const sampler = count === this.pending ? this.job.output?.sampler : undefined;
+    return {
+      sequence: id,
+      tokens: this.job.contents.tokens.subarray(length, length + count + guessed),
+      sampler,
+      guessed,
+    };
+  }
+
+  /** Takes in a batch that evaluated `count` known tokens, confirmed some guesses and sampled one more token. */
+  advance(count: number, confirmed: number, sampled: number, logits: (row: number) => Float32Array): void {
+    const { job, sequence } = this;
+    const promptCells = (): number => cellsOf(job.contents, Math.min(sequence.length, job.promptLength));
+    const before = promptCells();
+    sequence.length += count;
+    job.evaluatedTokens += promptCells() - before;
+    const drawn =
+      this.pending > 0 ? [] : [...job.contents.tokens.subarray(job.length, job.length + confirmed), sampled];
+    for (const [row, token] of drawn.entries()) {
+      if (!job.output) job.end("done");
+      if (job.ended) break;
+      // The token before this one was a right guess, so it has been evaluated already.
+      if (row > 0) sequence.length++;
+      job.accept(token, () => logits(row));
+    }
+    if (job.output) sequence.settled = sequence.length;
   }
 }

@@ -4,18 +4,18 @@ import type { Model } from "../llama/model";
 import { Sampler } from "../llama/sampler";
 import { Tokenizer } from "../llama/tokenizer";
 import { type Scoped, shareableLength } from "../prompt/prompt";
-import type { Job } from "./job";
+import type { RunningJob } from "./job";
 import type { Drafter, Guess } from "./speculator";
 
 /** A long prompt is caught up on over several steps, so that the stream does not stall. */
 const CATCH_UP = 128;
 /** While guessing does not pay, it is still tried this often. */
 const PROBE_INTERVAL = 16;
+const PRIOR = 0.7;
 const PROBE = "Tokens must mean the same: 1234, 你好, \t{}.";
 
 /** Guesses with a small model of the same vocabulary. Its sequences mirror the main model's by id. */
 export class ModelDrafter implements Drafter {
-  readonly priors: readonly number[] = [0.7];
   readonly #held = new Map<number, Scoped>();
   readonly #sampler: Sampler;
   #steps = 0;
@@ -39,13 +39,13 @@ export class ModelDrafter implements Drafter {
     return new ModelDrafter(model, context, { own: own.size, main: theirs.size });
   }
 
-  async guess(job: Job, wanted: (kind: number) => number): Promise<Guess | undefined> {
-    const length = wanted(0) || (++this.#steps % PROBE_INTERVAL === 0 ? 1 : 0);
+  async guess(running: RunningJob, wanted: (prior: number) => number): Promise<Guess | undefined> {
+    const length = wanted(PRIOR) || (++this.#steps % PROBE_INTERVAL === 0 ? 1 : 0);
     if (length === 0) return undefined;
-    const sequence = job.sequence!.id;
+    const [job, sequence] = [running.job, running.sequence.id];
     const held = this.#held.get(sequence);
     const kept = held
-      ? Math.min(shareableLength(held, this.context.length(sequence), job.contents), job.length - 1)
+      ? shareableLength(held, Math.min(this.context.length(sequence), job.length - 1), job.contents)
       : 0;
     const end = Math.min(job.length, kept + CATCH_UP);
     this.context.remove(sequence, kept);
@@ -58,11 +58,12 @@ export class ModelDrafter implements Drafter {
       const tokens = all.subarray(from, to).map((token) => (token < this.limits.own ? token : 0));
       const { status, sampled } = await this.context.decode([{ sequence, tokens, sampler: this.#sampler }]);
       if (status === "full") for (const other of this.#held.keys()) if (other !== sequence) this.context.remove(other);
-      if (end < job.length || sampled[0]! < 0 || sampled[0]! >= this.limits.main) break;
-      all[to] = sampled[0]!;
-      guesses.push(sampled[0]!);
+      const [token = -1] = sampled;
+      if (end < job.length || token < 0 || token >= this.limits.main) break;
+      all[to] = token;
+      guesses.push(token);
     }
-    return guesses.length > 0 ? { tokens: Int32Array.from(guesses), kind: 0 } : undefined;
+    return guesses.length > 0 ? { tokens: Int32Array.from(guesses), prior: PRIOR } : undefined;
   }
 
   async dispose(): Promise<void> {

@@ -28,17 +28,15 @@ export class Pacer {
 
   /** Splits one batch of at most `room` tokens among prefills that have `pending` tokens to go. */
   share(pending: readonly number[], pace: Pace, room: number): number[] {
-    const paced = Math.max(
-      pace.minTokens,
-      Math.floor((pace.milliseconds * this.#tokensPerMillisecond) / GRAIN) * GRAIN,
-    );
+    const inTime = Math.floor((pace.milliseconds * this.#tokensPerMillisecond) / GRAIN) * GRAIN;
+    const paced = Math.max(pace.minTokens, inTime);
     const total = pending.reduce((sum, tokens) => sum + tokens, 0);
     // A small remainder would cost a whole pass over the weights.
     let budget = Math.min(room, Math.max(pending.length, total <= paced * 1.5 ? total : paced));
     const shares = pending.map(() => 0);
-    const shortestFirst = [...pending.keys()].sort((a, b) => pending[a]! - pending[b]!);
-    shortestFirst.forEach((index, served) => {
-      shares[index] = Math.min(pending[index]!, Math.floor(budget / (pending.length - served)));
+    const shortestFirst = [...pending.entries()].sort(([, a], [, b]) => a - b);
+    shortestFirst.forEach(([index, tokens], served) => {
+      shares[index] = Math.min(tokens, Math.floor(budget / (pending.length - served)));
       budget -= shares[index];
     });
     return shares;

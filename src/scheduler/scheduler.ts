@@ -1,14 +1,20 @@
-import { KvchatError } from "../core/errors";
 import { defer, onAbort } from "../core/lifetime";
 import type { PrefixCache } from "../kv/prefix-cache";
-import type { Context, Run } from "../llama/context";
+import type { Context, DecodeResult } from "../llama/context";
 import { Admission } from "./admission";
-import type { Job, JobEnd } from "./job";
+import type { Job, JobEnd, RunningJob } from "./job";
 import { ALONE, Pacer, SHARED } from "./pacer";
 import type { Speculator } from "./speculator";
 
 /** How long background work runs before it gives the process a chance to exit. */
 const BACKGROUND_SLICE_MS = 20;
+
+/** One job's part of a step: `count` of its known tokens, and `guessed` more after them. */
+interface Share {
+  readonly running: RunningJob;
+  readonly count: number;
+  guessed: number;
+}
 
 /** Continuous batching: each step takes a token from every stream and a time-bounded chunk of prefill. */
 export class Scheduler {
@@ -16,7 +22,7 @@ export class Scheduler {
   readonly pacer: Pacer = new Pacer();
   readonly #errands: (() => Promise<void>)[] = [];
   #loop: Promise<void> | undefined;
-  #inFlight: readonly Job[] = [];
+  #inFlight: readonly Share[] = [];
   #lastRestAt = 0;
   #wake: (() => void) | undefined;
 
@@ -35,7 +41,7 @@ export class Scheduler {
   async run(job: Job, signal: AbortSignal | undefined): Promise<JobEnd> {
     this.admission.add(job);
     const stopListening = onAbort(signal, () => this.#cancel(job));
-    if (!job.options.background) this.#wake?.();
+    if (!job.background) this.#wake?.();
     this.#loop ??= this.#runLoop();
     try {
       return await job.result;
@@ -70,8 +76,8 @@ export class Scheduler {
     job.end("cancelled");
     this.admission.withdraw(job);
     // A step that only streams or works ahead is short, and what it evaluates may still be of use.
-    const isWasted = this.#inFlight.every((other) => other.ended && other.options.output);
-    if (isWasted && this.#inFlight.some((other) => other.pending > 1)) this.context.interrupt();
+    const isWasted = this.#inFlight.every(({ running }) => running.job.ended && running.job.output);
+    if (isWasted && this.#inFlight.some(({ running }) => running.pending > 1)) this.context.interrupt();
   }
 
   async #runLoop(): Promise<void> {
@@ -82,105 +88,82 @@ export class Scheduler {
       try {
         for (const errand of this.#errands.splice(0)) await errand();
         if (admission.isStale) await admission.update();
-        const jobs = admission.active.filter((job) => !job.ended);
+        const jobs = admission.active.filter(({ job }) => !job.ended);
         if (jobs.length > 0) await this.#step(jobs);
         if (!admission.hasForeground && !admission.isEmpty) await this.#rest();
       } catch (error) {
-        for (const { sequence } of admission.active) this.cache.clear(sequence!);
+        for (const { sequence } of admission.active) this.cache.cells.cut(sequence, 0);
         this.#failAll(error);
       }
     }
     this.#loop = undefined;
   }
 
-  async #step(candidates: readonly Job[]): Promise<void> {
+  async #step(active: readonly RunningJob[]): Promise<void> {
     const startedAt = performance.now();
-    const counts = this.#tokenCounts(candidates);
-    const jobs = candidates.filter((job) => counts.get(job));
-    const speculator = jobs.every((job) => job.pending === 1 && job.options.output) ? this.speculator : undefined;
-    const runs: (Run & { guessed: number })[] = [];
-    for (const job of jobs) {
-      const { id, length } = job.sequence!;
-      const end = length + counts.get(job)!;
-      const guessed = speculator ? await speculator.guess(job, jobs.length) : 0;
-      const sampler = end === job.length ? job.options.output?.sampler : undefined;
-      runs.push({ sequence: id, tokens: job.contents.tokens.subarray(length, end + guessed), sampler, guessed });
-    }
+    const shares = this.#shareOut(active);
+    const onlyStreams = shares.every(({ running }) => running.pending === 1 && running.job.output);
+    const speculator = onlyStreams ? this.speculator : undefined;
+    if (speculator) for (const share of shares) share.guessed = await speculator.guess(share.running, shares.length);
     // A job that ended while another's guesses were made has let go of its sampler.
-    if (jobs.some((job) => job.ended)) return;
+    if (shares.some(({ running }) => running.job.ended)) return;
 
-    this.#inFlight = jobs;
-    const { status, sampled, confirmed } = await this.context.decode(runs).finally(() => {
-      this.#inFlight = [];
-    });
-    if (status === "full") return this.admission.makeRoom();
-    if (status === "interrupted") return jobs.forEach((job) => void this.cache.rollBack(job.sequence!));
+    const result = await this.#decode(shares);
+    if (result.status === "full") return this.admission.makeRoom();
+    if (result.status === "interrupted")
+      return shares.forEach(({ running }) => void this.cache.rollBack(running.sequence));
 
     const elapsed = performance.now() - startedAt;
-    if (speculator && jobs.length === 1) speculator.time(runs[0]!.guessed, elapsed);
-    if (!speculator)
-      this.pacer.record(
-        [...counts.values()].reduce((a, b) => a + b),
-        elapsed,
-      );
-    let row = 0;
-    const reached = jobs.filter((job, index) => {
-      const { guessed, sampler } = runs[index]!;
-      speculator?.learn(job, guessed, confirmed[index]!, sampled[index]!);
-      this.#advance(job, counts.get(job)!, { row, confirmed: confirmed[index]!, token: sampled[index]! });
-      if (guessed > 0) this.context.remove(job.sequence!.id, job.sequence!.length);
-      if (sampler) row += guessed + 1;
-      return this.cache.needsCheckpoints && job.contents.boundaries.includes(job.sequence!.length);
+    const tokens = shares.reduce((sum, { count }) => sum + count, 0);
+    if (!speculator) this.pacer.record(tokens, elapsed);
+    else if (shares.length === 1) speculator.time(shares[0]?.guessed ?? 0, elapsed);
+    this.#deliver(shares, result, speculator);
+    for (const { job, sequence } of shares.map(({ running }) => running))
+      if (this.#checkpointsOf(job).includes(sequence.length)) await this.cache.store(sequence);
+  }
+
+  /** Each stream gets its one token, and the prefills divide what the pace allows. */
+  #shareOut(active: readonly RunningJob[]): Share[] {
+    const prefills = active.filter(({ pending }) => pending > 1);
+    const streams = active.length - prefills.length;
+    const pace = streams === 0 && prefills.every(({ job }) => job.output && !job.background) ? ALONE : SHARED;
+    const wanted = prefills.map(({ job, sequence }) => {
+      const stop = this.#checkpointsOf(job).find((at) => at > sequence.length) ?? job.length;
+      return Math.min(stop, job.length) - sequence.length;
     });
-    for (const job of reached) await this.cache.store(job.sequence!);
+    const counts = this.pacer.share(wanted, pace, this.context.info.batchSize - streams);
+    const shares = active.map((running) => ({ running, count: counts[prefills.indexOf(running)] ?? 1, guessed: 0 }));
+    return shares.filter(({ count }) => count > 0);
   }
 
-  #tokenCounts(jobs: readonly Job[]): Map<Job, number> {
-    const streams = jobs.filter((job) => job.pending === 1);
-    const prefills = jobs.filter((job) => job.pending > 1);
-    const pace =
-      streams.length === 0 && prefills.every((job) => job.options.output && !job.options.background) ? ALONE : SHARED;
-    const wanted = prefills.map((job) => this.#nextStop(job) - job.sequence!.length);
-    const shares = this.pacer.share(wanted, pace, this.context.info.batchSize - streams.length);
-    return new Map([
-      ...streams.map((job) => [job, 1] as const),
-      ...prefills.map((job, i) => [job, shares[i]!] as const),
-    ]);
+  /** The lengths at which a prefill stops, to be saved. */
+  #checkpointsOf(job: Job): readonly number[] {
+    return this.cache.memory.needsCheckpoints ? job.contents.boundaries : [];
   }
 
-  #nextStop(job: Job): number {
-    if (!this.cache.needsCheckpoints) return job.length;
-    return job.contents.boundaries.find((at) => at > job.sequence!.length && at < job.length) ?? job.length;
+  #decode(shares: readonly Share[]): Promise<DecodeResult> {
+    this.#inFlight = shares;
+    return this.context.decode(shares.map(({ running, count, guessed }) => running.run(count, guessed))).finally(() => {
+      this.#inFlight = [];
+    });
   }
 
-  #advance(
-    job: Job,
-    count: number,
-    { row, confirmed, token }: { row: number; confirmed: number; token: number },
-  ): void {
-    const sequence = job.sequence!;
-    job.evaluatedTokens += Math.max(0, Math.min(count, job.promptLength - sequence.length));
-    sequence.length += count;
-    for (let index = 0; index <= confirmed && !job.ended && job.pending === 0; index++) {
-      const next = index < confirmed ? job.contents.tokens[job.length]! : token;
-      if (!job.options.output) job.end("done");
-      else if (next >= 0) job.accept(next, () => this.context.logits(row + index));
-      else
-        job.fail(new KvchatError("INVALID_ARGUMENT", "No token can follow: the grammar or biases rule out every one"));
-      // A confirmed guess has been evaluated already.
-      if (index < confirmed && !job.ended) sequence.length++;
+  /** Hands each job its tokens, and removes the wrong guesses from its sequence. */
+  #deliver(shares: readonly Share[], result: DecodeResult, speculator: Speculator | undefined): void {
+    let rows = 0;
+    for (const [index, { running, count, guessed }] of shares.entries()) {
+      const [confirmed = 0, sampled = -1, firstRow] = [result.confirmed[index], result.sampled[index], rows];
+      if (running.job.output && count === running.pending) rows += guessed + 1;
+      speculator?.learn(running.job, guessed, confirmed, sampled);
+      running.advance(count, confirmed, sampled, (row) => this.context.logits(firstRow + row));
+      if (guessed > 0) this.cache.cells.cut(running.sequence, running.sequence.length);
     }
-    if (job.options.output) sequence.settled = sequence.length;
   }
 
   /** An unreferenced timer: if nothing else holds the process open, it exits here. */
   async #rest(): Promise<void> {
-    if (
-      performance.now() - this.#lastRestAt < BACKGROUND_SLICE_MS ||
-      this.admission.isStale ||
-      this.#errands.length > 0
-    )
-      return;
+    const isDue = performance.now() - this.#lastRestAt >= BACKGROUND_SLICE_MS;
+    if (!isDue || this.admission.isStale || this.#errands.length > 0) return;
     const { promise, resolve } = defer();
     const timer = setTimeout(resolve, 2).unref();
     this.#wake = resolve;

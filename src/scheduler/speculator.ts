@@ -1,27 +1,24 @@
-import type { Job } from "./job";
+import type { Job, RunningJob } from "./job";
 
 /** The most guessed tokens in one step, over all streams. */
 export const MAX_GUESSES = 15;
 
 export interface Guess {
   tokens: Int32Array;
-  /** Guesses of one kind share a record of how often they are right. */
-  kind: number;
+  /** The chance that a token is right, before any is seen. Guesses with the same prior share a tally. */
+  prior: number;
 }
 
 export interface Drafter {
-  /** For each kind of guess, the chance that a token is right, before any is seen. */
-  readonly priors: readonly number[];
-  /** Its own tokens are all that a job's guesses may come from. `wanted` gives the length worth having. */
-  guess(job: Job, wanted: (kind: number) => number): Guess | undefined | Promise<Guess | undefined>;
+  /** A job's guesses may come only from its own tokens. `wanted` gives the length that is worth having. */
+  guess(running: RunningJob, wanted: (prior: number) => number): Guess | undefined | Promise<Guess | undefined>;
   dispose(): Promise<void>;
 }
 
-interface Record {
-  /** By kind: decaying counts of tokens that were right and of tokens that were tried. */
-  right: number[];
-  tried: number[];
-  last: Guess | undefined;
+/** Decaying counts of guessed tokens. */
+interface Tally {
+  right: number;
+  tried: number;
 }
 
 const MIN_GAIN = 1.1;
@@ -33,7 +30,8 @@ const PRIOR_COST = 0.2;
 
 /** Decides how many tokens to guess, from how often guesses are right and what verifying one has cost. */
 export class Speculator {
-  readonly #records = new WeakMap<Job, Record>();
+  readonly #tallies = new WeakMap<Job, Map<number, Tally>>();
+  readonly #lastGuesses = new WeakMap<Job, Guess | undefined>();
   #plainMs = 0;
   /** Of one more token in a step, as a share of a plain step. */
   #cost = PRIOR_COST;
@@ -41,26 +39,30 @@ export class Speculator {
   constructor(readonly drafter: Drafter) {}
 
   /** Writes guesses after the job's known tokens, and returns how many to verify. */
-  async guess(job: Job, streams: number): Promise<number> {
-    const record = this.#recordOf(job);
+  async guess(running: RunningJob, streams: number): Promise<number> {
+    const { job } = running;
     const room = Math.min(job.contents.tokens.length - job.length - 1, Math.floor(MAX_GUESSES / streams));
     // A guess delays every stream, though a step of many is slower to begin with.
     const cost = (this.#cost * streams) / (1 + this.#cost * (streams - 1));
-    const wanted = (kind: number): number => bestLength(record.right[kind]! / record.tried[kind]!, cost, room);
-    const guess = await this.drafter.guess(job, wanted);
-    record.last = guess;
-    const tokens = guess?.tokens.subarray(0, wanted(guess.kind)) ?? [];
+    const wanted = (prior: number): number => {
+      const { right, tried } = this.#tallyOf(job, prior);
+      return bestLength(right / tried, cost, room);
+    };
+    const guess = await this.drafter.guess(running, wanted);
+    this.#lastGuesses.set(job, guess);
+    const tokens = guess?.tokens.subarray(0, wanted(guess.prior)) ?? [];
     job.contents.tokens.set(tokens, job.length);
     return tokens.length;
   }
 
   /** A guess that was not verified is still checked against the sampled token, which costs nothing. */
   learn(job: Job, guessed: number, confirmed: number, sampled: number): void {
-    const { last, right, tried } = this.#recordOf(job);
+    const last = this.#lastGuesses.get(job);
     if (last === undefined) return;
     const hits = confirmed + (confirmed === guessed && last.tokens[confirmed] === sampled ? 1 : 0);
-    right[last.kind] = MEMORY * right[last.kind]! + hits;
-    tried[last.kind] = MEMORY * tried[last.kind]! + Math.min(confirmed + 1, last.tokens.length);
+    const tally = this.#tallyOf(job, last.prior);
+    tally.right = MEMORY * tally.right + hits;
+    tally.tried = MEMORY * tally.tried + Math.min(confirmed + 1, last.tokens.length);
   }
 
   /** Takes the time of a step of one stream, drafting included. */
@@ -74,15 +76,11 @@ export class Speculator {
     }
   }
 
-  #recordOf(job: Job): Record {
-    const { priors } = this.drafter;
-    const record = this.#records.get(job) ?? {
-      right: priors.map((prior) => prior * PRIOR_WEIGHT),
-      tried: priors.map(() => PRIOR_WEIGHT),
-      last: undefined,
-    };
-    this.#records.set(job, record);
-    return record;
+  #tallyOf(job: Job, prior: number): Tally {
+    const tallies = this.#tallies.get(job) ?? new Map<number, Tally>();
+    const tally = tallies.get(prior) ?? { right: prior * PRIOR_WEIGHT, tried: PRIOR_WEIGHT };
+    this.#tallies.set(job, tallies.set(prior, tally));
+    return tally;
   }
 }
 

@@ -3,10 +3,12 @@ import { once } from "node:events";
 import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
+import { setTimeout } from "node:timers/promises";
 import { CreateBucketCommand, S3Client } from "@aws-sdk/client-s3";
 import { Pool } from "pg";
 import { expect, onTestFinished, test } from "vitest";
 import { Conversation, memoryStore } from "../../src";
+import { folderBlobs } from "../../src/kv/blobs/folder";
 import { s3Cache } from "../../src/kv/blobs/s3";
 import { postgresStore } from "../../src/stores/postgres";
 import { expectColdEqual, MEMORY_KINDS, short, temporaryFolder, tinyEngine, watchDecodes } from "../support/engines";
@@ -116,9 +118,30 @@ test.each([
   const engine = await tinyEngine({
     cache: { blobs: { maxBytes: 1e9, list: call, get: call, put: call, delete: call } },
   });
-  const chat = new Conversation(engine, { system: "hello" });
-  for (const text of ["one", "two"]) expect((await chat.send(text, short)).stopReason).toBe("maxTokens");
-  expect(engine.stats().blobs).toMatchObject({ failures: 1, lastFailure: expect.any(String) });
+  for (const system of ["one", "two", "three", "four", "five"]) {
+    expect((await new Conversation(engine, { system }).send("hi", short)).stopReason).toBe("maxTokens");
+  }
+  const { failures, skipped, lastFailure } = engine.stats().blobs;
+  expect([failures >= 3, skipped >= 2, lastFailure]).toEqual([true, true, expect.any(String)]);
+});
+
+test("a slow read costs that turn alone: other reads, and every write, go on", async () => {
+  const folder = folderBlobs(temporaryFolder(), 1e9);
+  const { location, turn } = await restartable({ blobs: folder });
+  const first = await turn("one");
+  let stalls = 1;
+  const list = async (...args) => setTimeout(stalls-- > 0 ? 300 : 0).then(() => folder.list(...args));
+  const engine = await tinyEngine({ cache: { blobs: { ...folder, list } } });
+  const unlucky = await Conversation.create(engine, { ...location, id: "c2", system: "Be brief." });
+  const cold = await unlucky.send("hello", short);
+  expect(
+    (await (await Conversation.open(engine, location)).send("two", short)).usage.cachedTokens,
+  ).toBeGreaterThanOrEqual(length(first));
+  await engine.idle();
+  expect(engine.stats().blobs).toMatchObject({ failures: 1, skipped: 0 });
+
+  const reopened = await Conversation.open(await tinyEngine({ cache: { blobs: folder } }), { ...location, id: "c2" });
+  expect((await reopened.send("again", short)).usage.cachedTokens).toBeGreaterThanOrEqual(length(cold));
 });
 
 const { KVCHAT_TEST_POSTGRES: postgres, KVCHAT_TEST_S3: s3 } = process.env;

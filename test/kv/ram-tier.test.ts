@@ -1,18 +1,18 @@
 import { expect, test } from "vitest";
-import { SegmentTree } from "../../src/kv/ram-tier";
+import { RamTier } from "../../src/kv/ram-tier";
 
-const prompt = { tokens: Int32Array.of(1, 2, 3, 4, 5, 6), headLength: 0, scope: "" };
-const segment = (start, ...tokens) => ({ start, tokens: Int32Array.from(tokens), state: new Uint8Array(8) });
+const prompt = { tokens: Int32Array.of(1, 2, 3, 4, 5, 6), media: [], headLength: 0, scope: "" };
+const segment = (start, ...tokens) => ({ start, tokens: Int32Array.from(tokens), data: new Uint8Array(8) });
 
 test("a segment that parted from the prompt earlier is not joined where its tokens agree again", () => {
-  const tree = new SegmentTree(1e6);
+  const tree = new RamTier(1e6);
   tree.addSegment(prompt, segment(0, 1, 2, 3));
   tree.addSegment(prompt, segment(0, 1, 9, 3, 4, 5, 6));
   expect(tree.find(prompt, 6).length).toBe(3);
 });
 
 test("dropping a segment takes those after it, and frees its place", () => {
-  const tree = new SegmentTree(1e6);
+  const tree = new RamTier(1e6);
   for (const part of [segment(0, 1, 2), segment(2, 3, 4), segment(4, 5, 6)]) tree.addSegment(prompt, part);
   const { bytes } = tree;
   tree.drop(tree.find(prompt, 6).segments[1]);

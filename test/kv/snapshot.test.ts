@@ -4,7 +4,7 @@ import fc from "fast-check";
 import { expect, test } from "vitest";
 import { Conversation, truncateHead } from "../../src";
 import { STATE_FORMAT } from "../../src/kv/fingerprint";
-import { frameSections } from "../../src/kv/sections";
+import { frameSections } from "../../src/kv/format";
 import { readSnapshot } from "../../src/kv/snapshot-file";
 import { real } from "../../src/models/convert/gguf-writer";
 import { scriptedEngine } from "../../src/testing";
@@ -64,8 +64,8 @@ test("it holds nothing of another conversation that shares its segments", async 
   const { usage } = await chat.send(words(30, 1), short);
   const path = join(temporaryFolder(), "chat.kvchat");
   await chat.save(path);
-  const { state } = await readSnapshot(path);
-  expect(state.segments.map(({ tokens }) => engine.tokenizer.decode(tokens)).join("")).not.toContain("secret");
+  const { kv } = await readSnapshot(path);
+  expect(kv.segments.map(({ tokens }) => engine.tokenizer.decode(tokens)).join("")).not.toContain("secret");
   expect(statSync(path).size).toBeLessThan((usage.promptTokens + 20) * 600);
 });
 
@@ -97,8 +97,8 @@ test("a copy of the model is the same model, until one weight changes", async ()
 test("shifted state is not saved as if it were exact", async () => {
   const { path } = await saved(tinyEngine(), { window: truncateHead({ kv: "shift" }) });
   const engine = await tinyEngine();
-  const { state } = await readSnapshot(path);
-  const text = state.segments.map(({ tokens }) => engine.tokenizer.decode(tokens)).join("");
+  const { kv } = await readSnapshot(path);
+  const text = kv.segments.map(({ tokens }) => engine.tokenizer.decode(tokens)).join("");
   expect([text.includes(words(280, 0)), text.includes("assistant")]).toEqual([true, false]);
 });
 
@@ -134,11 +134,11 @@ test("damage to the KV part costs time; to the messages, it is an error; others 
 test("nonsense behind valid checksums is an error or a cold start, never a crash", async () => {
   const { chat, path } = await saved(tinyEngine());
   const engine = await tinyEngine();
-  const { state } = await readSnapshot(path);
+  const { kv } = await readSnapshot(path);
   const preamble = readFileSync(path).subarray(0, 12);
   const index = {
-    fingerprint: state.fingerprint,
-    segments: [{ start: 0, tokens: [...state.segments[0].tokens] }],
+    fingerprint: kv.fingerprint,
+    segments: [{ start: 0, tokens: [...kv.segments[0].tokens] }],
     checkpoints: [],
   };
   const mutated = (value) =>
@@ -149,8 +149,8 @@ test("nonsense behind valid checksums is an error or a cold start, never a crash
         .map(([key, item]) => ({ ...value, [key]: item })),
     );
   const survives = async (conversation, kv, bytes) => {
-    const parts = [...[conversation, kv].map((json) => Buffer.from(JSON.stringify(json))), bytes];
-    writeFileSync(path, Buffer.concat([preamble, ...(await frameSections(parts))]));
+    const parts = [...(await frameSections(conversation)), ...(await frameSections(kv, bytes))];
+    writeFileSync(path, Buffer.concat([preamble, ...parts]));
     const use = (restored) => restored.send("hi", short);
     await Conversation.restore(engine, path).then(use, (error) => expect(error.code).toMatch(/DAMAGED|UNSUPPORTED/));
   };
@@ -164,7 +164,7 @@ test("a snapshot of format version 1 opens whole", async () => {
   const fixture = (name) => join(__dirname, "../fixtures", name);
   const chat = await Conversation.restore(scriptedEngine([]), fixture("snapshot-v1.kvchat"));
   expect(JSON.parse(JSON.stringify(chat))).toEqual(JSON.parse(readFileSync(fixture("conversation-v1.json"), "utf8")));
-  expect((await readSnapshot(fixture("snapshot-v1.kvchat"))).state).toMatchObject({
+  expect((await readSnapshot(fixture("snapshot-v1.kvchat"))).kv).toMatchObject({
     fingerprint: { kvType: "f16" },
     segments: [{ start: 0 }, {}],
   });

@@ -18,8 +18,8 @@ const manual = readFileSync(join(root, "docs/tools.md"), "utf8");
 const listedUnder = (heading) => manual.split(`### ${heading}\n`)[1].split("\n#")[0];
 
 /** What a model of this template would write for a reply: the part of the template's own rendering that its parser reads as such. */
-async function wordsFor({ builder, tokenizer }, request, reply) {
-  const { tokens, format } = await builder.build(request);
+async function wordsFor({ build, tokenizer }, request, reply) {
+  const { tokens, format } = await build(request);
   const says = (text) => {
     try {
       const { content, tool_calls: calls = [] } = JSON.parse(addon().parseReply(format.handle, text, false));
@@ -33,9 +33,7 @@ async function wordsFor({ builder, tokenizer }, request, reply) {
   const afterAnchor = (ids) => tokenizer.decode(ids, true).split(anchor).at(-1);
   const header = afterAnchor(tokens);
   for (const more of [{}, { draft: "" }]) {
-    const after = afterAnchor(
-      (await builder.build({ ...request, ...more, messages: [...request.messages, reply] })).tokens,
-    );
+    const after = afterAnchor((await build({ ...request, ...more, messages: [...request.messages, reply] })).tokens);
     // The reply starts where the header ends, or earlier if the history words the header differently.
     let shared = 0;
     while (shared < header.length && header[shared] === after[shared]) shared++;

@@ -15,9 +15,9 @@ test("llama.cpp ships its templates", () => {
 });
 
 test.each(templates)("users' text yields no markup token in $name", async (template) => {
-  const { builder, tokenizer, spellings } = await builderFor(template);
+  const { build, tokenizer, spellings } = await builderFor(template);
   const markupIn = async (text) => {
-    const { tokens } = await builder.build(request(text));
+    const { tokens } = await build(request(text));
     return { markup: [...tokens].filter((token) => token >= 2048), text: tokenizer.decode(tokens, true) };
   };
   const benign = await markupIn("Hello there.");
@@ -52,17 +52,17 @@ test.each([
     "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content }}<|eot_id|>{% endfor %}",
   ],
 ])("the %s prompt is what llama.cpp would tokenize, with one start token", async (vocabulary, source) => {
-  const { builder, tokenizer, template } = await builderFor({ source, vocabulary });
+  const { build, tokenizer, template } = await builderFor({ source, vocabulary });
   const { messages, system } = request("\n Is 2 < 3 [or not]?  好 ");
   const { prompt } = await template.render({ messages: [{ role: "system", content: system }, ...messages], time: 0 });
-  const { tokens } = await builder.build(request(system));
+  const { tokens } = await build(request(system));
   expect(tokens).toEqual(tokenizer.encode(prompt, { parseSpecial: true, addSpecial: true }));
 });
 
 test("a forged spelling gains no space in SentencePiece", async () => {
   const source = "{% for m in messages %}{{ m.content }}{% endfor %}";
-  const { builder, tokenizer } = await builderFor({ source, vocabulary: "llama-spm" });
-  const { tokens } = await builder.build({ ...request("a</s>b<s>"), system: undefined });
+  const { build, tokenizer } = await builderFor({ source, vocabulary: "llama-spm" });
+  const { tokens } = await build({ ...request("a</s>b<s>"), system: undefined });
   expect(tokenizer.decode(tokens)).toBe(` ${"a</s>b<s>".repeat(3)}`);
 });
 
@@ -79,13 +79,13 @@ test("a built-in template serves a model that has none; an unknown name is refus
 
 test("a template that prints the date prints the conversation's, so midnight changes nothing", async () => {
   const source = "{{ strftime_now('%Y-%m-%d') }} {{ date_string }}{% for m in messages %}|{{ m.content }}{% endfor %}";
-  const { builder, tokenizer } = await builderFor({ source });
-  const { tokens } = await builder.build({ ...request("hi"), time: new Date(2020, 1, 3, 23, 59).getTime() });
+  const { build, tokenizer } = await builderFor({ source });
+  const { tokens } = await build({ ...request("hi"), time: new Date(2020, 1, 3, 23, 59).getTime() });
   expect(tokenizer.decode(tokens)).toMatch(/^2020-02-03 03 Feb 2020\|hi/);
 });
 
 test.each(["Qwen3-Coder", "MiniMax-M3"])("keys in tools and calls yield no markup token in %s", async (name) => {
-  const { builder, spellings } = await builderFor({ source: templateNamed(name) });
+  const { build, spellings } = await builderFor({ source: templateNamed(name) });
   const markupWith = async (key) => {
     const parameters = { type: "object", properties: { city: { type: "string", [key]: "x" } } };
     const call = { id: "c1", name: "look", arguments: JSON.stringify({ [key]: "x" }) };
@@ -94,7 +94,7 @@ test.each(["Qwen3-Coder", "MiniMax-M3"])("keys in tools and calls yield no marku
       { role: "assistant", content: "", toolCalls: [call] },
       { role: "tool", toolCallId: "c1", content: "ok" },
     ];
-    const { tokens } = await builder.build({ ...request(""), messages, tools: [tool({ name: "look", parameters })] });
+    const { tokens } = await build({ ...request(""), messages, tools: [tool({ name: "look", parameters })] });
     return [...tokens].filter((token) => token >= 2048);
   };
   const benign = await markupWith("hint");

@@ -59,15 +59,41 @@ test.each(MEMORY_KINDS)(
   },
 );
 
-test.each(MEMORY_KINDS)("a full %s pool (%s) preempts, and fails no turn", async (_kind, architecture) => {
-  const engine = await tinyEngine({ contextSize: 512 }, { architecture });
+/** Five long replies at once. A stream has a token in every batch, so one that misses some was preempted. */
+async function crowd(options, architecture) {
+  const engine = await tinyEngine({ contextSize: 512, ...options }, { architecture });
   const watch = watchDecodes();
+  const [streaming, preempted] = [new Map(), new Set()];
+  watch.onBatch = (runs) => {
+    for (const { sampler } of runs.filter((run) => run.sampler)) {
+      if (streaming.get(sampler) < watch.batches.length - 1) preempted.add(sampler);
+      streaming.set(sampler, watch.batches.length);
+    }
+  };
   const send = (seed) => new Conversation(engine).send(words(170, seed), { ...short, maxTokens: 250 });
   for (const { usage } of await Promise.all([1, 2, 3, 4, 5].map(send))) expect(usage.generatedTokens).toBe(250);
-  await expectColdEqual(
-    engine.model,
-    watch.draws.filter((_, index) => index % 40 === 0),
-  );
+  return { engine, preempted, draws: watch.draws };
+}
+
+// A recurrent memory has no cells to run out of.
+test.each(MEMORY_KINDS.filter(([kind]) => kind !== "recurrent"))(
+  "a full %s pool (%s) preempts, and the preempted go on exactly",
+  async (_kind, architecture) => {
+    const { engine, preempted, draws } = await crowd({}, architecture);
+    expect(preempted.size).toBeGreaterThan(0);
+    const resumed = draws.filter(({ sampler }) => preempted.has(sampler));
+    await expectColdEqual(
+      engine.model,
+      resumed.filter((_, index) => index % 25 === 24),
+    );
+  },
+);
+
+test.each([
+  [{ poolSize: 4096 }, "llama"],
+  [{}, "mamba"],
+])("with room for all (%j, %s), nothing is preempted", async (options, architecture) => {
+  expect((await crowd(options, architecture)).preempted.size).toBe(0);
 });
 
 test("one owner's flood does not starve another", async () => {

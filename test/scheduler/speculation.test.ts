@@ -83,11 +83,11 @@ test("another conversation's text is never a guess, and recurrent models guess n
 test("guessing backs off when guesses are wrong or cost too much", async () => {
   expect([0.1, 0.5, 0.95].map((chance) => bestLength(chance, 0.2, 15))).toEqual([0, 1, 10]);
   const lengthAfter = async (teach) => {
-    const speculator = new Speculator({ priors: [0.8], guess: () => ({ tokens: new Int32Array(15), kind: 0 }) });
+    const speculator = new Speculator({ guess: () => ({ tokens: new Int32Array(15), prior: 0.8 }) });
     const job = { contents: { tokens: new Int32Array(99) }, length: 1 };
     speculator.time(0, 10);
-    for (let step = 0; step < 20; step++) teach(speculator, job, await speculator.guess(job, 1));
-    return speculator.guess(job, 1);
+    for (let step = 0; step < 20; step++) teach(speculator, job, await speculator.guess({ job }, 1));
+    return speculator.guess({ job }, 1);
   };
   expect(await lengthAfter((speculator, job, guessed) => speculator.learn(job, guessed, guessed, 0))).toBe(15);
   expect(await lengthAfter((speculator, job, guessed) => speculator.learn(job, guessed, 0, 1))).toBe(0);

@@ -33,7 +33,9 @@ export async function builderFor({ source, vocabulary }) {
   onTestFinished(() => model.dispose());
   const tokenizer = new Tokenizer(model);
   const template = await ChatTemplate.load(model, source);
-  return { builder: new PromptBuilder(template, new TokenText(tokenizer)), tokenizer, template, spellings };
+  const builder = new PromptBuilder(template, new TokenText(tokenizer));
+  const build = (request) => builder.build(request).then(({ prompt, format }) => ({ ...prompt, format }));
+  return { build, renderer: builder.renderer, tokenizer, template, spellings };
 }
 
 export const templateNamed = (name) => templates.find((template) => template.name === name).source;

@@ -3,7 +3,7 @@ import { is, type Options, optional } from "../../core/options";
 import type { Progress } from "../../core/progress";
 import type { BlobStore } from "../../kv/blobs/blob-store";
 import { folderBlobs } from "../../kv/blobs/folder";
-import { SPARE_SEQUENCES } from "../../kv/memory";
+import { SPARE_SEQUENCES } from "../../kv/cells";
 import { computeOptions } from "../../llama/context-options";
 import { memoryLimit } from "../../llama/memory";
 import { weightOptions } from "../../llama/model";

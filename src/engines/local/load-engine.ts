@@ -1,10 +1,9 @@
-import { digest } from "../../core/digest";
 import { KvchatError, throwIfAborted } from "../../core/errors";
 import { expectInteger, expectString } from "../../core/expect";
 import { type Checked, readOptions } from "../../core/options";
-import { BlobTier } from "../../kv/blobs/blob-tier";
+import { SPARE_SEQUENCES } from "../../kv/cells";
 import { fingerprinter } from "../../kv/fingerprint";
-import { SPARE_SEQUENCES } from "../../kv/memory";
+import { memoryOf } from "../../kv/memory";
 import { SEGMENT_TOKENS } from "../../kv/prefix-cache";
 import { ChatTemplate } from "../../llama/chat-template";
 import { Context } from "../../llama/context";
@@ -28,7 +27,7 @@ const DEFAULT_CONTEXT_SIZE = 4096;
 export async function loadEngine(source: string, options: EngineOptions = {}): Promise<LocalEngine> {
   const settings = readOptions(engineOptions, options, "the engine options");
   const { gpu, gpuLayers, adapters, mmap, logger, signal, onProgress, speculation, maxQueue, kvType } = settings;
-  const { memoryBytes, blobs } = settings.cache;
+  const { memoryBytes, blobs: store } = settings.cache;
   const draftSource = typeof speculation === "object" ? speculation.draftModel : undefined;
 
   const loaded: { dispose(): Promise<void> }[] = [];
@@ -37,11 +36,9 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
     const onLoad = (fraction: number): void => onProgress({ stage: "load", fraction });
     const model = await Model.load(path, { gpu, mmap, logger, signal, onProgress: onLoad, ...own });
     loaded.push(model);
-    if (model.info.generatesText) return model;
-    throw new KvchatError(
-      "INVALID_MODEL",
-      `${path} is not a chat model: ${model.info.description} does not generate text`,
-    );
+    const { generatesText, description } = model.info;
+    if (generatesText) return model;
+    throw new KvchatError("INVALID_MODEL", `${path} is not a chat model: ${description} does not generate text`);
   };
   try {
     const fitFor = contextFor(settings, settings.contextSize ?? DEFAULT_CONTEXT_SIZE);
@@ -58,8 +55,7 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
     const context = await Context.create(model, contextFor(settings, contextSize));
     loaded.push(context);
 
-    // A wrong guess must be taken back, which a recurrent state cannot do.
-    const rewinds = model.info.memory === "dense" || model.info.memory === "sliding";
+    const rewinds = memoryOf(model.info).takesBackGuesses;
     if (draftSource !== undefined && !rewinds)
       throw new KvchatError("UNSUPPORTED", "A model with recurrent layers cannot use a draft model");
     let drafter: Drafter | undefined = speculation === true && rewinds ? new HistoryDrafter() : undefined;
@@ -67,23 +63,10 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
       drafter = await ModelDrafter.create(await load(draftSource, { fitFor }), model, context);
     if (drafter) loaded.push(drafter);
 
-    const identity = blobs && (await fingerprint());
-    const tier = identity && {
-      tier: new BlobTier(blobs, identity),
-      modelName: digest(JSON.stringify(identity)).slice(0, 16),
-    };
+    const blobs = store && { store, fingerprint: await fingerprint() };
     throwIfAborted(signal, "Loading the model");
-    return new LocalEngine({
-      model,
-      context,
-      template,
-      drafter,
-      blobs: tier,
-      fingerprint,
-      contextSize,
-      maxQueue,
-      memoryBytes,
-    });
+    const parts = { model, context, template, drafter, blobs, fingerprint };
+    return new LocalEngine({ ...parts, contextSize, maxQueue, memoryBytes });
   } catch (error) {
     for (const part of loaded.reverse()) await part.dispose();
     throw error;

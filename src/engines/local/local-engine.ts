@@ -1,13 +1,14 @@
-import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, StateKeeper } from "../../core/engine";
+import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, Snapshots } from "../../core/engine";
 import { contextOverflow, disposed, KvchatError } from "../../core/errors";
 import { addUsage, emptyUsage, type Generation, type Usage } from "../../core/generation";
 import { type GenerationOptions, readGenerationOptions } from "../../core/generation-options";
 import { keepAlive } from "../../core/lifetime";
 import type { Fingerprint } from "../../core/saved-kv";
-import type { BlobTier } from "../../kv/blobs/blob-tier";
-import { type BlobStats, Persistence } from "../../kv/blobs/persistence";
+import type { BlobStore } from "../../kv/blobs/blob-store";
+import { type BlobStats, BlobTier } from "../../kv/blobs/blob-tier";
+import { memoryOf } from "../../kv/memory";
 import { PrefixCache } from "../../kv/prefix-cache";
-import { Exporter } from "../../kv/transfer";
+import { Transfer } from "../../kv/transfer";
 import type { ChatTemplate } from "../../llama/chat-template";
 import type { Context } from "../../llama/context";
 import type { Model } from "../../llama/model";
@@ -15,13 +16,13 @@ import { TokenText } from "../../llama/token-text";
 import { Tokenizer } from "../../llama/tokenizer";
 import { type FormattedPrompt, PromptBuilder } from "../../prompt/builder";
 import { countIfOver, countPlain } from "../../prompt/long-text";
+import { cellsOf } from "../../prompt/spans";
 import type { HitCounts } from "../../scheduler/admission";
 import { Job, type JobEnd } from "../../scheduler/job";
 import { Scheduler } from "../../scheduler/scheduler";
 import { type Drafter, Speculator } from "../../scheduler/speculator";
 import { IdleQueue } from "../idle-queue";
 import { type GenerationParts, generateLocally } from "./local-generation";
-import { stateKeeper } from "./state-keeper";
 
 /** The engine owns all of these. */
 export interface EngineParts {
@@ -29,7 +30,7 @@ export interface EngineParts {
   context: Context;
   template: ChatTemplate;
   drafter: Drafter | undefined;
-  blobs: { tier: BlobTier; modelName: string } | undefined;
+  blobs: { store: BlobStore; fingerprint: Fingerprint } | undefined;
   fingerprint(): Promise<Fingerprint>;
   contextSize: number;
   maxQueue: number;
@@ -54,16 +55,15 @@ export class LocalEngine implements Engine {
   readonly contextSize: number;
   readonly model: Model;
   readonly tokenizer: Tokenizer;
-  readonly state: StateKeeper;
+  readonly snapshots: Snapshots;
+  /** @internal */
+  readonly blobs: BlobTier | undefined;
   readonly #parts: EngineParts;
   readonly #generation: GenerationParts;
   readonly #builder: PromptBuilder;
   readonly #cache: PrefixCache;
   readonly #scheduler: Scheduler;
-  readonly #persistence: Persistence | undefined;
   readonly #idleQueue: IdleQueue;
-  /** A request is measured and then generated from; this saves building it twice. */
-  readonly #prompts = new WeakMap<PromptRequest, Promise<FormattedPrompt>>();
   readonly #turns = new Set<Promise<unknown>>();
   readonly #usage = emptyUsage();
   #liveBytes = 0;
@@ -77,28 +77,27 @@ export class LocalEngine implements Engine {
     this.tokenizer = new Tokenizer(model);
     const tokenText = new TokenText(this.tokenizer);
     this.#builder = new PromptBuilder(parts.template, tokenText);
-    this.#cache = new PrefixCache(
-      context,
-      { kind: model.info.memory, slidingWindow: model.info.slidingWindow },
-      parts.memoryBytes,
-    );
+    this.#cache = new PrefixCache(context, memoryOf(model.info), parts.memoryBytes);
     this.#scheduler = new Scheduler(context, this.#cache, drafter && new Speculator(drafter));
     this.#idleQueue = new IdleQueue(this.#cache.capacity, () => this.#untilQuiet());
-    const exporter = new Exporter(this.#cache, this.#scheduler);
+    const transfer = new Transfer(this.#cache, (task) => this.#scheduler.betweenSteps(task), parts.fingerprint);
     const build = this.#build.bind(this);
-    this.#persistence = blobs && new Persistence(blobs.tier, blobs.modelName, exporter);
-    this.state = stateKeeper(build, exporter, parts.fingerprint, this.#persistence);
-    const encodePrefix = (text: string): Promise<Int32Array> => this.#builder.encodePlain(text, true);
-    this.#generation = { model, tokenText, contextSize, build, encodePrefix, run: this.#run.bind(this) };
+    this.blobs = blobs && new BlobTier(blobs.store, blobs.fingerprint, transfer);
+    this.snapshots = {
+      export: async (request) => transfer.export((await build(request)).prompt),
+      import: async (request, saved) => transfer.import((await build(request)).prompt, saved),
+    };
+    const { renderer } = this.#builder;
+    this.#generation = { model, tokenText, renderer, contextSize, build, run: this.#run.bind(this) };
   }
 
   async countTokens(text: string): Promise<number> {
     this.#noteRequest();
-    return countPlain(this.#builder, text);
+    return countPlain(this.#builder.renderer, text);
   }
 
   async measure(request: PromptRequest): Promise<number> {
-    return (await this.#countIfHopeless(request)) ?? (await this.#build(request)).tokens.length;
+    return (await this.#countIfHopeless(request)) ?? cellsOf((await this.#build(request)).prompt);
   }
 
   async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
@@ -106,7 +105,7 @@ export class LocalEngine implements Engine {
     if (this.#turns.size >= this.#cache.capacity + maxQueue) {
       throw new KvchatError("QUEUE_FULL", `${maxQueue} turns are already waiting. Retry later or raise maxQueue.`);
     }
-    this.#persistence?.noteTurn(request);
+    this.blobs?.allowWrites(request);
     const turn = this.#countIfHopeless(request).then((tokens) => {
       if (tokens !== undefined) throw contextOverflow("The prompt", tokens, this.contextSize);
       return generateLocally(this.#generation, request, readGenerationOptions(options), hooks);
@@ -124,10 +123,10 @@ export class LocalEngine implements Engine {
   async prepare(request: PromptRequest, { signal, background }: PrepareOptions): Promise<void> {
     if ((await this.#countIfHopeless(request)) !== undefined) return;
     // The last word's tokens change as it is typed, and this memory cannot take a token back.
-    const draft = this.#cache.needsCheckpoints && request.draft ? withoutLastWord(request.draft) : request.draft;
-    const { format: _format, ...prompt } = await this.#build(draft === request.draft ? request : { ...request, draft });
-    if (prompt.tokens.length >= this.contextSize || signal.aborted) return;
-    await this.#run(request, new Job(prompt, { owner: request.owner, background }), signal);
+    const draft = this.#cache.memory.needsCheckpoints && request.draft ? withoutLastWord(request.draft) : request.draft;
+    const { prompt } = await this.#build(draft === request.draft ? request : { ...request, draft });
+    if (cellsOf(prompt) >= this.contextSize || signal.aborted) return;
+    await this.#run(request, new Job(prompt, request.owner, background), signal);
   }
 
   whenIdle(task: () => Promise<void>, signal: AbortSignal): void {
@@ -135,8 +134,8 @@ export class LocalEngine implements Engine {
   }
 
   async idle(): Promise<void> {
-    do await keepAlive(Promise.all([this.#untilQuiet(), this.#idleQueue.drained(), this.#persistence?.drained()]));
-    while (this.#turns.size > 0 || this.#scheduler.running || this.#idleQueue.running || this.#persistence?.writing);
+    do await keepAlive(Promise.all([this.#untilQuiet(), this.#idleQueue.drained(), this.blobs?.writes.drained()]));
+    while (this.#turns.size > 0 || this.#scheduler.running || this.#idleQueue.running || this.blobs?.writes.size);
   }
 
   /** While the engine is busy, `bytes.live` is as of the previous call. */
@@ -152,9 +151,9 @@ export class LocalEngine implements Engine {
       hits: { ...hits },
       usage: { ...this.#usage },
       bytes: { live: this.#liveBytes, memory: this.#cache.ram.bytes },
-      ...(this.#persistence && { blobs: this.#persistence.stats }),
+      ...(this.blobs && { blobs: { ...this.blobs.stats } }),
       liveSequences: this.#cache.liveSequences,
-      active: active.filter((job) => !job.ended).length,
+      active: active.filter(({ job }) => !job.ended).length,
       queued: waiting,
     };
   }
@@ -164,7 +163,7 @@ export class LocalEngine implements Engine {
     this.#disposal ??= (async () => {
       this.#idleQueue.clear();
       await this.#scheduler.stop(disposed());
-      await this.#persistence?.close();
+      await this.blobs?.close();
       await this.#scheduler.drained();
       this.#cache.ram.clear();
       for (const part of [this.#parts.drafter, this.#parts.context, this.model]) await part?.dispose();
@@ -177,28 +176,26 @@ export class LocalEngine implements Engine {
   }
 
   async #run(request: PromptRequest, job: Job, signal: AbortSignal | undefined): Promise<JobEnd> {
-    const persistence = this.#persistence;
-    const held = persistence ? this.#cache.heldLength(job.known) : Infinity;
-    if (held < job.contents.knownLength && !job.options.background) {
-      await persistence?.load(request, job.known, held, this.#scheduler.pacer.estimate(job.length - held), signal);
+    const { blobs } = this;
+    const held = blobs ? this.#cache.heldLength(job.known) : Infinity;
+    if (held < job.contents.knownLength && !job.background) {
+      await blobs?.load(request, job.known, held, this.#scheduler.pacer.estimate(job.length - held), signal);
     }
     this.#requireOpen();
     const end = await this.#scheduler.run(job, signal);
     // A draft is not yet part of the conversation, and may never be.
-    if (!request.draft && job.evaluatedTokens > 0) persistence?.store(request, job.known);
+    if (!request.draft && job.evaluatedTokens > 0) blobs?.store(request, job.known);
     return end;
   }
 
   #build(request: PromptRequest): Promise<FormattedPrompt> {
     this.#noteRequest();
-    const prompt = this.#prompts.get(request) ?? this.#builder.build(request);
-    this.#prompts.set(request, prompt);
-    return prompt;
+    return this.#builder.build(request);
   }
 
   async #countIfHopeless(request: PromptRequest): Promise<number | undefined> {
     this.#noteRequest();
-    return countIfOver(this.#builder, request, 2 * this.contextSize);
+    return countIfOver(this.#builder.renderer, request, 2 * this.contextSize);
   }
 
   async #untilQuiet(): Promise<void> {

@@ -1,144 +1,113 @@
-import type { Checkpoint, Fingerprint, SavedState, Segment } from "../../core/saved-kv";
-import { frameState, readState } from "../kv-sections";
-import { SectionReader } from "../sections";
-import type { BlobInfo, BlobStore } from "./blob-store";
-import { type BlobName, type BlobNames, isOwnKey } from "./names";
+import type { Blobs, Home } from "../../core/engine";
+import { rethrowAs } from "../../core/errors";
+import { Serial, untilAborted } from "../../core/lifetime";
+import { Lru } from "../../core/lru";
+import type { Fingerprint } from "../../core/saved-kv";
+import type { Prompt } from "../../prompt/prompt";
+import type { Transfer } from "../transfer";
+import { BlobFiles } from "./blob-files";
+import type { BlobStore } from "./blob-store";
+import { Deadlines } from "./deadlines";
+import { folderOf } from "./names";
 
-export interface BlobCounts {
+export interface BlobStats {
   readBytes: number;
   writtenBytes: number;
+  /** Reads and writes that failed or ran out of time. */
+  failures: number;
+  lastFailure: string | undefined;
+  /** Reads that were not tried while the store seemed dead, and writes that found the queue full. */
+  skipped: number;
 }
 
-/** What the cache holds of a prompt. A segment is only copied out if it has to be written. */
-export interface Holdings {
-  segments: readonly { start: number; end: number; read(): Promise<Segment> }[];
-  checkpoints: readonly Checkpoint[];
-}
+const WRITE_TIMEOUT_MS = 30_000;
+const READ_TIMEOUT_MS = { min: 250, max: 30_000 };
+const CLOSE_TIMEOUT_MS = 5000;
+const MAX_PENDING_WRITES = 256;
+/** Each holds a whole conversation's KV state in memory. */
+const CONCURRENT_READS = 4;
+const MAX_DELETED = 10_000;
 
-/** Each process looks at the whole store again after writing this share of the budget. */
-const RESCAN_SHARE = 1 / 16;
-
-/** Moves segments and checkpoints to and from a blob store, and keeps it within its budget. */
-export class BlobTier {
-  readonly counts: BlobCounts = { readBytes: 0, writtenBytes: 0 };
-  /** How much may be written before the next look. */
-  #allowance = 0;
+/** The tier on disk or S3: read before a turn, and written after it. A slow or dead store costs time, never a turn. */
+export class BlobTier implements Blobs {
+  readonly stats: BlobStats = { readBytes: 0, writtenBytes: 0, failures: 0, lastFailure: undefined, skipped: 0 };
+  readonly #deadlines = new Deadlines(this.stats);
+  readonly #files: BlobFiles;
+  /** A newer write takes the place of a waiting one with the same key. */
+  readonly #pending = new Map<unknown, (signal: AbortSignal) => Promise<void>>();
+  /** Folders that work begun before their deletion must not write again. */
+  readonly #deleted = new Lru<string, true>(MAX_DELETED);
+  readonly writes = new Serial();
+  readonly #reads = Array.from({ length: CONCURRENT_READS }, () => new Serial());
 
   constructor(
-    private readonly store: BlobStore,
-    private readonly fingerprint: Fingerprint,
-  ) {}
-
-  /** What the store has of the prompt past its first `held` tokens. A damaged blob is deleted, and left out. */
-  async read(names: BlobNames, held: number, signal: AbortSignal): Promise<SavedState[]> {
-    const found = (await this.#list(names, signal))
-      .flatMap(({ key }) => names.parse(key) ?? [])
-      .filter(({ enters }) => enters);
-    const wanted: BlobName[] = [];
-    let reach = held;
-    for (;;) {
-      const next = found.filter(({ start, end }) => start <= reach && end > reach && start < end);
-      // One that parts from the prompt on the way is still good up to there, where another may start.
-      const best = next
-        .sort((a, b) => Number(b.fits) - Number(a.fits) || b.end - a.end)
-        .find((blob) => !wanted.includes(blob));
-      if (best === undefined) break;
-      wanted.push(best);
-      reach = best.fits
-        ? best.end
-        : Math.min(...found.filter(({ start, end }) => start > reach && start < end).map(({ start }) => start));
-    }
-    const checkpoint = found.filter(({ start, end }) => start === end).sort((a, b) => b.end - a.end)[0];
-    const states = await Promise.all(
-      [...wanted, ...(checkpoint ? [checkpoint] : [])].map(({ key }) => this.#get(key, signal)),
-    );
-    return states.filter((state) => state !== undefined);
+    store: BlobStore,
+    fingerprint: Fingerprint,
+    private readonly transfer: Transfer,
+  ) {
+    this.#files = new BlobFiles(store, fingerprint, this.stats);
   }
 
-  /** Writes what the store lacks, and deletes the conversation's blobs that it has moved on from. */
-  async write(names: BlobNames, { segments, checkpoints }: Holdings, signal: AbortSignal): Promise<void> {
-    const listed = await this.#list(names, signal);
-    const present = new Set(listed.map(({ key }) => key));
-    const current = new Set<string>();
-    let bytes = 0;
-    const put = async (start: number, end: number, read: () => Promise<Partial<SavedState>>): Promise<void> => {
-      const key = names.keyOf(start, end);
-      current.add(key);
-      bytes += listed.find((blob) => blob.key === key)?.bytes ?? 0;
-      if (present.has(key) || bytes > this.store.maxBytes) return;
-      const parts = await frameState({
-        fingerprint: this.fingerprint,
-        segments: [],
-        checkpoints: [],
-        ...(await read()),
-      });
-      const size = parts.reduce((sum, { length }) => sum + length, 0);
-      bytes += size;
-      if (bytes > this.store.maxBytes) return;
-      await this.store.put(key, parts, signal);
-      this.counts.writtenBytes += size;
-      this.#allowance -= size;
+  /** Brings what the store has past `held` tokens into the cache, unless that takes over `patience` milliseconds. */
+  async load(home: Home, prompt: Prompt, held: number, patience: number, signal?: AbortSignal): Promise<void> {
+    if (home.cacheKey === undefined) return;
+    const timeout = Math.min(READ_TIMEOUT_MS.max, Math.max(READ_TIMEOUT_MS.min, patience));
+    const lane = this.#reads.reduce((a, b) => (b.size < a.size ? b : a));
+    const read = async (): Promise<void> => {
+      const found = await this.#deadlines.read(timeout, (own) => this.#files.read(home, prompt, held, own), signal);
+      if (found) await this.transfer.adopt(prompt, found);
     };
-    for (const { start, end, read } of segments) await put(start, end, async () => ({ segments: [await read()] }));
-    for (const checkpoint of checkpoints)
-      await put(checkpoint.position, checkpoint.position, async () => ({ checkpoints: [checkpoint] }));
-
-    // Blobs past our end may be a later turn's, from another process.
-    const reach = segments.at(-1)?.end ?? 0;
-    const isLeftBehind = (key: string): boolean =>
-      key.startsWith(names.ownFolder) && !current.has(key) && (names.parse(key)?.start ?? reach) < reach;
-    await this.#delete([...present].filter(isLeftBehind), signal);
-    if (this.#allowance < 0 && this.store.maxBytes < Infinity) await this.#enforceBudget(signal);
+    await untilAborted(signal, () => lane.run(read)).catch(() => {});
   }
 
-  async deleteFolder(folder: string, signal: AbortSignal): Promise<void> {
-    await this.#delete(
-      (await this.store.list(folder, signal)).map(({ key }) => key),
-      signal,
-    );
+  store({ owner, cacheKey, previousCacheKey }: Home, prompt: Prompt): void {
+    const home = { owner, cacheKey, previousCacheKey };
+    // Chats that share a folder must not displace each other's writes.
+    this.#enqueue(home, previousCacheKey === undefined ? folderOf(home) : prompt, async (signal) => {
+      await this.#files.write(home, prompt, await this.transfer.holdingsOf(prompt), signal);
+    });
   }
 
-  async #list({ headFolder, ownFolder }: BlobNames, signal: AbortSignal): Promise<BlobInfo[]> {
-    return (await Promise.all([headFolder, ownFolder].map((folder) => this.store.list(folder, signal)))).flat();
+  readNote(home: Home, name: string, signal: AbortSignal): Promise<unknown> {
+    return this.#deadlines.read(READ_TIMEOUT_MS.min, (own) => this.#files.readNote(home, name, own), signal);
   }
 
-  async #get(key: string, signal: AbortSignal): Promise<SavedState | undefined> {
-    const bytes = await this.store.get(key, signal).catch(() => undefined);
-    if (bytes === undefined) return undefined;
-    this.counts.readBytes += bytes.length;
-    try {
-      return await readState(
-        new SectionReader({ size: bytes.length, read: (at, length) => bytes.subarray(at, at + length) }),
-      );
-    } catch {
-      return void (await this.#delete([key], signal));
-    }
+  writeNote(home: Home, name: string, note: () => unknown): void {
+    this.#enqueue(home, name, (signal) => this.#files.writeNote(home, name, note(), signal));
   }
 
-  async #delete(keys: string[], signal: AbortSignal): Promise<void> {
-    if (keys.length > 0) await this.store.delete(keys.filter(isOwnKey), signal);
+  /** A new turn means that the conversation goes on, as after `clear`. */
+  allowWrites(home: Home): void {
+    this.#deleted.delete(folderOf(home));
   }
 
-  /** Deletes whole folders, since a later segment is of no use without the earlier ones. */
-  async #enforceBudget(signal: AbortSignal): Promise<void> {
-    const folders = new Map<string, { keys: string[]; bytes: number; modifiedAt: number }>();
-    let total = 0;
-    for (const { key, bytes, modifiedAt } of await this.store.list(undefined, signal)) {
-      if (!isOwnKey(key)) continue;
-      const folder = folders.get(key.slice(0, 32)) ?? { keys: [], bytes: 0, modifiedAt: 0 };
-      folder.keys.push(key);
-      folder.bytes += bytes;
-      folder.modifiedAt = Math.max(folder.modifiedAt, modifiedAt);
-      folders.set(key.slice(0, 32), folder);
-      total += bytes;
-    }
-    const { maxBytes } = this.store;
-    const oldestFirst = [...folders.values()].sort((a, b) => a.modifiedAt - b.modifiedAt);
-    for (const folder of oldestFirst) {
-      if (total <= maxBytes * (folder === oldestFirst.at(-1) ? 1 : 1 - RESCAN_SHARE)) break;
-      await this.#delete(folder.keys, signal);
-      total -= folder.bytes;
-    }
-    this.#allowance = Math.min(maxBytes - total, maxBytes * RESCAN_SHARE);
+  async forget(home: Home): Promise<void> {
+    this.#pending.delete(folderOf(home));
+    this.#deleted.add(folderOf(home), true, 1);
+    this.#deleted.trim();
+    const erase = (): Promise<void> => this.#deadlines.within(WRITE_TIMEOUT_MS, (own) => this.#files.erase(home, own));
+    await this.writes.run(erase).catch(rethrowAs("STORE_FAILED", "Cannot delete the conversation's KV segments"));
+  }
+
+  /** Finishes the pending writes, unless they take too long. */
+  async close(): Promise<void> {
+    const timer = setTimeout(() => this.#deadlines.close(), CLOSE_TIMEOUT_MS);
+    await this.writes.drained();
+    clearTimeout(timer);
+    this.#deadlines.close();
+  }
+
+  #enqueue(home: Home, key: unknown, write: (signal: AbortSignal) => Promise<void>): void {
+    if (home.cacheKey === undefined || this.#deleted.get(folderOf(home))) return;
+    const isQueued = this.#pending.has(key);
+    if (isQueued || this.#pending.size < MAX_PENDING_WRITES) this.#pending.set(key, write);
+    else this.stats.skipped++;
+    if (isQueued || !this.#pending.has(key)) return;
+    this.writes.run(async () => {
+      const latest = this.#pending.get(key);
+      this.#pending.delete(key);
+      // A failure is counted, and the conversation's next write makes up for it.
+      if (latest) await this.#deadlines.within(WRITE_TIMEOUT_MS, latest).catch(() => {});
+    });
   }
 }

@@ -1,7 +1,7 @@
 import type MiniSearch from "minisearch";
 import { digest } from "../../core/digest";
 import { invalid } from "../../core/expect";
-import { Lru } from "../../core/lru";
+import { ENTRY_BYTES, Lru } from "../../core/lru";
 
 /** Finds, among the texts added so far, those nearest a query. Both return positions in order of adding. */
 export interface SearchIndex {
@@ -68,7 +68,7 @@ export function remembering(embed: Embed): Embed {
     for (const [position, index] of missing.entries()) {
       const vector = Float32Array.from(made[position]!);
       vectors[index] = vector;
-      known.add(keys[index]!, vector, vector.byteLength + 200);
+      known.add(keys[index]!, vector, vector.byteLength + ENTRY_BYTES);
     }
     known.trim();
     return vectors as Float32Array[];

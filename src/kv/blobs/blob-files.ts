@@ -1,0 +1,105 @@
+import { digest } from "../../core/digest";
+import type { Home } from "../../core/engine";
+import type { Fingerprint, SavedKv } from "../../core/saved-kv";
+import type { Prompt } from "../../prompt/prompt";
+import { frameKv, frameSections, readKv, SectionReader } from "../format";
+import type { Holdings } from "../transfer";
+import type { BlobInfo, BlobStore } from "./blob-store";
+import { Budget, deleteBlobs } from "./budget";
+import { BlobNames, folderOf, noteKey } from "./names";
+
+/** Reads and writes one model's segments, checkpoints and notes as blobs. */
+export class BlobFiles {
+  readonly #model: string;
+  readonly #budget: Budget;
+
+  constructor(
+    private readonly store: BlobStore,
+    private readonly fingerprint: Fingerprint,
+    private readonly counts: { readBytes: number; writtenBytes: number },
+  ) {
+    this.#model = digest(JSON.stringify(fingerprint)).slice(0, 16);
+    this.#budget = new Budget(store);
+  }
+
+  /** What the store has of the prompt past its first `held` tokens. */
+  async read(home: Home, prompt: Prompt, held: number, signal: AbortSignal): Promise<Omit<SavedKv, "fingerprint">> {
+    const names = new BlobNames(this.#model, prompt, folderOf(home));
+    const previous = folderOf({ ...home, cacheKey: home.previousCacheKey ?? home.cacheKey });
+    const keys = names.choose(await this.#list([names.headFolder, names.ownFolder, previous], signal), held);
+    const found = await Promise.all(keys.map((key) => this.#get(key, readKv, signal)));
+    return {
+      segments: found.flatMap((kv) => kv?.segments ?? []),
+      checkpoints: found.flatMap((kv) => kv?.checkpoints ?? []),
+    };
+  }
+
+  /** Writes what the store lacks, and deletes blobs that the conversation has moved on from. */
+  async write(home: Home, prompt: Prompt, { segments, checkpoints }: Holdings, signal: AbortSignal): Promise<void> {
+    const names = new BlobNames(this.#model, prompt, folderOf(home));
+    const others = new Map(
+      (await this.#list([names.headFolder, names.ownFolder], signal)).map((blob) => [blob.key, blob]),
+    );
+    let bytes = 0;
+    const put = async (key: string, read: () => Promise<Partial<SavedKv>>): Promise<void> => {
+      bytes += others.get(key)?.bytes ?? 0;
+      if (others.delete(key) || bytes > this.store.maxBytes) return;
+      const parts = await frameKv({ fingerprint: this.fingerprint, segments: [], checkpoints: [], ...(await read()) });
+      bytes += sizeOf(parts);
+      if (bytes <= this.store.maxBytes) await this.#put(key, parts, signal);
+    };
+    for (const { start, end, read } of segments)
+      await put(names.keyOf(start, end), async () => ({ segments: [await read()] }));
+    for (const each of checkpoints)
+      await put(names.keyOf(each.length, each.length), async () => ({ checkpoints: [each] }));
+
+    const unused = [...others.values()].filter(({ key }) => key.startsWith(names.ownFolder));
+    // Blobs past our end may be a later turn's, from another process. In a shared folder, any may be another chat's.
+    const reach = segments.at(-1)?.end ?? 0;
+    const isShared = home.previousCacheKey !== undefined;
+    const stale = isShared
+      ? this.#budget.pastShare(unused)
+      : unused.filter(({ key }) => (names.parse(key)?.start ?? reach) < reach);
+    await deleteBlobs(this.store, stale, signal);
+    await this.#budget.enforce(signal);
+  }
+
+  readNote(home: Home, name: string, signal: AbortSignal): Promise<unknown> {
+    return this.#get(noteKey(folderOf(home), this.#model, name), (reader) => reader.json("A note"), signal);
+  }
+
+  async writeNote(home: Home, name: string, note: unknown, signal: AbortSignal): Promise<void> {
+    await this.#put(noteKey(folderOf(home), this.#model, name), await frameSections(note), signal);
+  }
+
+  async erase(home: Home, signal: AbortSignal): Promise<void> {
+    await deleteBlobs(this.store, await this.store.list(folderOf(home), signal), signal);
+  }
+
+  async #list(folders: readonly string[], signal: AbortSignal): Promise<BlobInfo[]> {
+    return (await Promise.all([...new Set(folders)].map((folder) => this.store.list(folder, signal)))).flat();
+  }
+
+  /** Undefined if the blob is missing or damaged. A damaged one is deleted, so that it is written again. */
+  async #get<T>(
+    key: string,
+    parse: (reader: SectionReader) => Promise<T>,
+    signal: AbortSignal,
+  ): Promise<T | undefined> {
+    const bytes = await this.store.get(key, signal).catch(() => undefined);
+    if (bytes === undefined) return undefined;
+    this.counts.readBytes += bytes.length;
+    const reader = new SectionReader({ size: bytes.length, read: (at, length) => bytes.subarray(at, at + length) });
+    return parse(reader).catch(async () => void (await deleteBlobs(this.store, [{ key }], signal)));
+  }
+
+  async #put(key: string, parts: readonly Uint8Array[], signal: AbortSignal): Promise<void> {
+    await this.store.put(key, parts, signal);
+    this.counts.writtenBytes += sizeOf(parts);
+    this.#budget.spend(sizeOf(parts));
+  }
+}
+
+function sizeOf(parts: readonly Uint8Array[]): number {
+  return parts.reduce((sum, { length }) => sum + length, 0);
+}

@@ -1,0 +1,53 @@
+import { setMaxListeners } from "node:events";
+import { following, untilAborted } from "../../core/lifetime";
+
+/** After this many failures in a row, turns stop waiting for the store for `PAUSE_MS`. */
+const FAILURES_WHEN_DEAD = 3;
+const PAUSE_MS = 5000;
+
+/** Bounds each wait for a blob store, whether or not the store heeds its signal, and counts what is lost. */
+export class Deadlines {
+  readonly #closing = new AbortController();
+  #failuresInARow = 0;
+  #lastFailureAt = 0;
+
+  constructor(private readonly stats: { failures: number; lastFailure: string | undefined; skipped: number }) {
+    setMaxListeners(0, this.#closing.signal);
+  }
+
+  /** Undefined in place of any failure, since the turn can evaluate the tokens instead. */
+  async read<T>(milliseconds: number, work: Work<T>, callers?: AbortSignal): Promise<T | undefined> {
+    const seemsDead = this.#failuresInARow >= FAILURES_WHEN_DEAD && performance.now() - this.#lastFailureAt < PAUSE_MS;
+    if (seemsDead) this.stats.skipped++;
+    return seemsDead ? undefined : this.within(milliseconds, work, callers).catch(() => undefined);
+  }
+
+  async within<T>(milliseconds: number, work: Work<T>, callers?: AbortSignal): Promise<T> {
+    const { controller, release } = following(callers, this.#closing.signal);
+    const timer = setTimeout(
+      () => controller.abort(new Error(`no answer within ${Math.round(milliseconds)} ms`)),
+      milliseconds,
+    );
+    try {
+      const result = await untilAborted(controller.signal, () => work(controller.signal));
+      this.#failuresInARow = 0;
+      return result;
+    } catch (error) {
+      if (callers?.aborted) throw error;
+      this.stats.failures++;
+      this.stats.lastFailure = (error as Error).message;
+      this.#failuresInARow++;
+      this.#lastFailureAt = performance.now();
+      throw error;
+    } finally {
+      clearTimeout(timer);
+      release();
+    }
+  }
+
+  close(): void {
+    this.#closing.abort();
+  }
+}
+
+type Work<T> = (signal: AbortSignal) => Promise<T>;

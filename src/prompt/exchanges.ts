@@ -1,0 +1,141 @@
+import { digest } from "../core/digest";
+import type { PromptRequest } from "../core/engine";
+import { ENTRY_BYTES, Lru } from "../core/lru";
+import type { PromptMessage } from "../core/messages";
+import { toOpenAIMessage } from "../core/openai-shape";
+import type { Rendered, Renderer } from "./renderer";
+import { joinSpans, type Span } from "./spans";
+
+/** The messages from a question to its final reply. */
+type Exchange = readonly PromptMessage[];
+
+/** Fewer than this are rendered whole in about the time that looking them up would take. */
+const MIN_EXCHANGES = 16;
+/** Templates treat the newest ones apart: they keep their reasoning, or put the tools before the last. */
+const NEWEST = 2;
+/** Some templates take quadratic time, and the event loop waits for each rendering to be tokenized. */
+const AT_ONCE = 16;
+const MEMO_BYTES = 16 * 2 ** 20;
+
+/**
+ * Renders a long history at the cost of a short one. Most templates write an earlier exchange the same way whatever
+ * stands around it, so its spans are remembered, and the template sees only the first, the newest and unknown ones.
+ * Each template is first tried on a made-up history. One that fails, say by numbering calls, always sees everything.
+ */
+export class ExchangeMemo {
+  readonly #spans = new Lru<string, readonly Span[]>(MEMO_BYTES);
+  readonly #digests = new WeakMap<PromptMessage, string>();
+  readonly #trials = new Map<string, Promise<boolean>>();
+
+  constructor(private readonly renderer: Renderer) {}
+
+  async render(request: PromptRequest): Promise<Rendered> {
+    const exchanges = splitIntoExchanges(request.messages);
+    const isSafe = exchanges.length >= MIN_EXCHANGES && (await this.#allowsPieces(request));
+    return (
+      (isSafe && (await this.#renderPieces(request, exchanges))) || this.renderer.render(request, [request.messages])
+    );
+  }
+
+  async #renderPieces(request: PromptRequest, [first = [], ...rest]: Exchange[]): Promise<Rendered | undefined> {
+    const { owner, system, tools, reasoning, time } = request;
+    const setting = digest(JSON.stringify([owner, system, tools, reasoning, time]));
+    const newest = rest.splice(-NEWEST);
+    const earlier = rest.map((messages) => {
+      const key = setting + messages.map((message) => this.#digestOf(message)).join("");
+      return { messages, key, spans: this.#spans.get(key) };
+    });
+    for (const unknown = earlier.filter(({ spans }) => !spans); ; ) {
+      const batch = unknown.splice(0, AT_ONCE);
+      const groups = [first, ...batch.map(({ messages }) => messages), ...newest];
+      const { pieces, ...rendered } = await this.renderer.render(request, groups);
+      if (pieces.length < groups.length) return undefined;
+      for (const [index, exchange] of batch.entries()) {
+        exchange.spans = pieces[index + 1] ?? [];
+        const bytes = exchange.spans.reduce((sum, { key }) => sum + key.byteLength + ENTRY_BYTES, exchange.key.length);
+        this.#spans.add(exchange.key, exchange.spans, bytes);
+      }
+      this.#spans.trim();
+      if (unknown.length > 0) continue;
+      return {
+        ...rendered,
+        pieces: [pieces[0] ?? [], ...earlier.map(({ spans = [] }) => spans), ...pieces.slice(-NEWEST)],
+      };
+    }
+  }
+
+  #digestOf(message: PromptMessage): string {
+    const known = this.#digests.get(message);
+    if (known) return known;
+    const made = digest(JSON.stringify([toOpenAIMessage(message), message.tokenIds]));
+    if (Object.isFrozen(message)) this.#digests.set(message, made);
+    return made;
+  }
+
+  async #allowsPieces({ messages, tools, reasoning }: PromptRequest): Promise<boolean> {
+    const asked = messages.filter(({ role }) => role === "user" || role === "system");
+    if (this.renderer.switches.some((text) => asked.some(({ content }) => content.includes(text)))) return false;
+    const hasCalls = messages.some(({ role, toolCalls }) => role === "tool" || toolCalls);
+    const kind = {
+      reasoning,
+      hasTools: Boolean(tools?.length),
+      hasCalls,
+      hasSystem: asked.some(({ role }) => role === "system"),
+    };
+    const trial = this.#trials.get(JSON.stringify(kind)) ?? this.#passes(trialRequests(kind)).catch(() => false);
+    this.#trials.set(JSON.stringify(kind), trial);
+    return trial;
+  }
+
+  async #passes(requests: readonly PromptRequest[]): Promise<boolean> {
+    const tokensOf = (rendered?: Rendered): string => joinSpans(rendered?.pieces.flat() ?? []).tokens.join();
+    for (const request of requests) {
+      const inPieces = await this.#renderPieces(request, splitIntoExchanges(request.messages));
+      if (tokensOf(inPieces) !== tokensOf(await this.renderer.render(request, [request.messages]))) return false;
+    }
+    return true;
+  }
+}
+
+/** Anything irregular, such as two questions in a row, stays within one exchange. */
+function splitIntoExchanges(messages: readonly PromptMessage[]): Exchange[] {
+  const exchanges: PromptMessage[][] = [[]];
+  for (const [index, message] of messages.entries()) {
+    const followsReply = messages[index - 1]?.role === "assistant" && !messages[index - 1]?.toolCalls;
+    if (followsReply && message.role === "user" && message.content.trim() !== "") exchanges.push([]);
+    exchanges.at(-1)?.push(message);
+  }
+  return exchanges;
+}
+
+/** A growing history, so that exchanges are remembered in one place, with one ending, and used with others. */
+function trialRequests(kind: {
+  reasoning?: boolean;
+  hasTools: boolean;
+  hasCalls: boolean;
+  hasSystem: boolean;
+}): PromptRequest[] {
+  const tools = kind.hasTools
+    ? [{ name: "look", description: "Looks.", parameters: { type: "object", properties: {} } }]
+    : [];
+  const messages = [0, 1, 2, 3, 4, 5].flatMap((n): PromptMessage[] => {
+    const id = `call0000${n}`;
+    const call = {
+      role: "assistant",
+      content: "",
+      reasoning: `Why ${n}`,
+      toolCalls: [{ id, name: "look", arguments: "{}" }],
+    } as const;
+    return [
+      { role: "user", content: `Question ${n}` },
+      ...(kind.hasSystem && n === 2 ? [{ role: "system", content: "Note" } as const] : []),
+      ...(kind.hasCalls && n !== 0 && n !== 3
+        ? [call, { role: "tool", toolCallId: id, content: `Result ${n}` } as const]
+        : []),
+      { role: "assistant", content: `Answer ${n}`, reasoning: `Thought ${n}` },
+    ];
+  });
+  const setting = { system: "System", owner: undefined, time: 0, tools, reasoning: kind.reasoning };
+  const ends = [3, 4, 5].map((n) => messages.findIndex(({ content }) => content === `Question ${n}`) + 1);
+  return [...ends, -1].map((end) => ({ ...setting, messages: messages.slice(0, end) }));
+}
