@@ -18,7 +18,7 @@ export type { CacheOptions, EngineOptions } from "./engines/local/engine-options
 export { loadEngine } from "./engines/local/load-engine";
 export type { EngineStats, LocalEngine } from "./engines/local/local-engine";
 export type { BlobInfo, BlobStore } from "./kv/blobs/blob-store";
-export { fromOpenAIMessages } from "./protocols/messages";
+export { fromOpenAIMessages } from "./protocols/documents";
 export { fileStore } from "./stores/file";
 export { type MemoryStoreOptions, memoryStore } from "./stores/memory";
 export type { ConversationPage, ListOptions, Store, StoredRecord, StoreKey, StoreOptions } from "./stores/store";
@@ -26,7 +26,8 @@ export type { Reply, ReplyResult, WindowReport } from "./turn/reply";
 export type { ReplyOptions } from "./turn/reply-options";
 export type { Schema } from "./turn/tools/schema";
 export { type Tool, type ToolContext, type ToolOptions, tool } from "./turn/tools/tool";
-export type { HistoryView, Window, WindowPolicy, WindowView } from "./turn/window/policy";
+export type { HistoryView } from "./turn/window/history-view";
+export type { Window, WindowPolicy, WindowView } from "./turn/window/policy";
 export { type RecallOptions, recall } from "./turn/window/recall";
 export { type SummarizeOptions, type SummaryRequest, summarize } from "./turn/window/summarize";
 export { type TruncateHeadOptions, truncateHead } from "./turn/window/truncate-head";

@@ -11,10 +11,15 @@ import type { ToolCall } from "../core/calls";
 import { type Engine, expectEngine } from "../core/engine";
 import type { JsonObject } from "../core/json";
 import { toOpenAICall } from "../core/openai-shape";
-import { finishReasonOf, fromOpenAIMessages, fromOpenAITools } from "../protocols/messages";
-import { type Completion, type CompletionRequest, type CompletionSettings, complete } from "../turn/complete";
+import { finishReasonOf, fromOpenAITools, readOpenAIMessages } from "../protocols/messages";
 import type { Reply } from "../turn/reply";
 import { resultText } from "../turn/tools/run-calls";
+import {
+  type Completion,
+  type CompletionRequest,
+  type CompletionSettings,
+  complete,
+} from "../turn/whole-history/complete";
 
 /**
  * An engine as a language model for Vercel's AI SDK. `settings` are defaults for every call, and
@@ -34,7 +39,7 @@ export function kvchat(engine: Engine, settings: CompletionSettings = {}): Langu
     async doGenerate(call) {
       const completion = await complete(engine, toRequest(call, settings));
       call.abortSignal?.throwIfAborted();
-      const { text, reasoning, toolCalls = [] } = completion;
+      const { text, reasoning, toolCalls } = completion;
       const content: LanguageModelV3Content[] = toolCalls.map(toCallPart);
       if (text) content.unshift({ type: "text", text });
       if (reasoning) content.unshift({ type: "reasoning", text: reasoning });
@@ -59,7 +64,7 @@ export function kvchat(engine: Engine, settings: CompletionSettings = {}): Langu
 }
 
 async function* streamParts(
-  reply: Reply<undefined, Completion>,
+  reply: Reply<unknown>,
   signal: AbortSignal | undefined,
 ): AsyncGenerator<LanguageModelV3StreamPart> {
   yield { type: "stream-start", warnings: [] };
@@ -87,21 +92,13 @@ async function* streamParts(
 
 function toRequest(call: LanguageModelV3CallOptions, settings: CompletionSettings): CompletionRequest {
   const { temperature, topP, topK, seed, presencePenalty, frequencyPenalty, responseFormat: format, toolChoice } = call;
-  const given = {
-    temperature,
-    topP,
-    topK,
-    seed,
-    presencePenalty,
-    frequencyPenalty,
-    maxTokens: call.maxOutputTokens,
-    stop: call.stopSequences,
-  };
+  const sampling = { temperature, topP, topK, seed, presencePenalty, frequencyPenalty };
+  const given = { ...sampling, maxTokens: call.maxOutputTokens, stop: call.stopSequences };
   return {
     ...settings,
     ...call.providerOptions?.kvchat,
     ...Object.fromEntries(Object.entries(given).filter(([, value]) => value !== undefined)),
-    messages: fromOpenAIMessages(call.prompt.flatMap(toOpenAIShape)),
+    messages: readOpenAIMessages(call.prompt.flatMap(toOpenAIShape)),
     tools: fromOpenAITools(
       call.tools?.map((each) => ({ ...each, parameters: "inputSchema" in each ? each.inputSchema : undefined })),
     ),
@@ -143,11 +140,14 @@ function toCallPart({ id, name, arguments: input }: ToolCall): LanguageModelV3Co
   return { type: "tool-call", toolCallId: id, toolName: name, input };
 }
 
-function outcomeOf({ usage, stopReason }: Completion): Pick<LanguageModelV3GenerateResult, "usage" | "finishReason"> {
+type Outcome = Pick<LanguageModelV3GenerateResult, "usage" | "finishReason" | "providerMetadata">;
+
+function outcomeOf({ usage, stopReason, window }: Completion): Outcome {
   const { promptTokens: total, cachedTokens: cacheRead } = usage;
   const reason = finishReasonOf(stopReason);
   return {
     finishReason: { unified: reason === "tool_calls" ? "tool-calls" : reason, raw: stopReason },
+    providerMetadata: { kvchat: { omittedMessages: window.omitted } },
     usage: {
       inputTokens: { total, cacheRead, noCache: total - cacheRead, cacheWrite: undefined },
       outputTokens: { total: usage.generatedTokens, text: undefined, reasoning: undefined },

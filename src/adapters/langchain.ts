@@ -28,14 +28,17 @@ import { type Engine, expectEngine } from "../core/engine.js";
 import { hasCode } from "../core/errors.js";
 import type { JsonObject } from "../core/json.js";
 import type { Message, MessageInput } from "../core/messages.js";
-import { finishReasonOf, fromOpenAIMessages, fromOpenAIToolChoice, fromOpenAITools } from "../protocols/messages.js";
-import { type Completion, type CompletionSettings, complete } from "../turn/complete.js";
+import { finishReasonOf, fromOpenAIToolChoice, fromOpenAITools, readOpenAIMessages } from "../protocols/messages.js";
 import { compileSchema, parseValue, type Schema } from "../turn/tools/schema.js";
+import { type Completion, type CompletionSettings, complete } from "../turn/whole-history/complete.js";
+import type { WindowPolicy } from "../turn/window/policy.js";
 
 export interface ChatKvchatFields extends BaseChatModelParams {
   engine: Engine;
   /** Defaults for every call: `owner`, `temperature`, `maxTokens` and so on. */
   settings?: CompletionSettings;
+  /** Leaves out old messages when the history is too long. Default: an error. */
+  window?: WindowPolicy;
 }
 
 export interface ChatKvchatCallOptions extends BaseChatModelCallOptions {
@@ -62,10 +65,10 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
   readonly #engine: Engine;
   readonly #settings: CompletionSettings;
 
-  constructor({ engine, settings = {}, ...params }: ChatKvchatFields) {
+  constructor({ engine, settings, window, ...params }: ChatKvchatFields) {
     super(params);
     this.#engine = expectEngine(engine);
-    this.#settings = settings;
+    this.#settings = { window, ...settings };
   }
 
   _llmType(): string {
@@ -130,6 +133,7 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
       toolChoice: toolChoiceOf(options.tool_choice),
       signal: options.signal,
     });
+    reply.catch(markOverflow);
     let index = 0;
     for await (const event of reply.events()) {
       const text = event.type === "text" ? event.text : "";
@@ -204,11 +208,7 @@ export class KvchatMessageHistory extends BaseListChatMessageHistory {
 
 function toInputs(messages: BaseMessage[]): MessageInput[] {
   const shaped = messages.map((message) => {
-    const {
-      tool_calls: calls,
-      tool_call_id,
-      role,
-    } = message as Partial<AIMessage & { tool_call_id: string; role: string }>;
+    const { tool_calls: calls, tool_call_id, role } = message as Partial<AIMessage> & Fields;
     const { content } = message;
     return {
       role: role ?? ROLES[message.type] ?? message.type,
@@ -221,11 +221,11 @@ function toInputs(messages: BaseMessage[]): MessageInput[] {
       tool_call_id,
     };
   });
-  return fromOpenAIMessages(shaped);
+  return readOpenAIMessages(shaped);
 }
 
-function fromMessage({ role, content, reasoning, toolCalls = [], toolCallId }: Message): BaseMessage {
-  if (role === "tool") return new ToolMessage({ content, tool_call_id: toolCallId! });
+function fromMessage({ role, content, reasoning, toolCalls = [], toolCallId = "" }: Message): BaseMessage {
+  if (role === "tool") return new ToolMessage({ content, tool_call_id: toolCallId });
   if (role !== "assistant") return role === "user" ? new HumanMessage(content) : new SystemMessage(content);
   const calls = toolCalls.map(({ id, name, arguments: text }) => ({ id, name, args: JSON.parse(text) }));
   return new AIMessage({
@@ -241,11 +241,17 @@ function toolChoiceOf(choice: unknown): ToolChoice | undefined {
   return isName ? { name: choice } : fromOpenAIToolChoice(choice);
 }
 
-function closingChunk({ usage, stopReason }: Completion): ChatGenerationChunk {
+/** LangChain's agents compact on its `ContextOverflowError`, which they know by this mark. Early versions lack it. */
+function markOverflow(error: unknown): void {
+  if (hasCode(error, "CONTEXT_OVERFLOW"))
+    Object.assign(error as Error, { [Symbol.for("langchain.error.context-overflow")]: true });
+}
+
+function closingChunk({ usage, stopReason, window }: Completion): ChatGenerationChunk {
   const { promptTokens, generatedTokens, cachedTokens } = usage;
   const message = new AIMessageChunk({
     content: "",
-    response_metadata: { finish_reason: finishReasonOf(stopReason) },
+    response_metadata: { finish_reason: finishReasonOf(stopReason), omitted_messages: window.omitted },
     usage_metadata: {
       input_tokens: promptTokens,
       output_tokens: generatedTokens,

@@ -3,59 +3,53 @@ import { Transcript } from "../conversation/transcript";
 import { KvchatError } from "../core/errors";
 import type { PromptMessage } from "../core/messages";
 import { toOpenAIMessages } from "../core/openai-shape";
+import type { SavedKv } from "../core/saved-kv";
 import { readSnapshot } from "../kv/snapshot-file";
-import { readMessageFile } from "./chat-files";
+import { fromOpenAIMessages, isSavedConversation } from "../protocols/documents";
+import { readChatFile } from "./chat-files";
 import { megabytes, preview, printable, printFields } from "./terminal";
 
-export const usage: string = `Usage: kvchat inspect FILE [--json]
+export const usage = `Usage: kvchat inspect FILE [--json]
 
-Checks and describes a snapshot or a file of OpenAI-style messages, without a model.
+Checks and describes a snapshot or a file of messages, without a model.
 --json prints the messages as an OpenAI-style array instead.`;
 
-interface Description {
-  system?: string;
-  messages: readonly PromptMessage[];
-  fields: [string, string][];
-}
+type Field = [name: string, value: string];
+type Description = { system?: string; messages: readonly PromptMessage[]; fields: Field[] };
 
 export async function run(args: string[]): Promise<void> {
   const { values, positionals } = parseArgs({ args, options: { json: { type: "boolean" } }, allowPositionals: true });
-  if (positionals.length !== 1) throw new KvchatError("INVALID_ARGUMENT", usage);
-  const plain = await readMessageFile(positionals[0]!);
-  const description: Description = plain
-    ? { messages: plain, fields: [["Format", "OpenAI-style messages"]] }
-    : await describeSnapshot(positionals[0]!);
+  const [path, ...others] = positionals;
+  if (path === undefined || others.length > 0) throw new KvchatError("INVALID_ARGUMENT", usage);
+  const description = await describeFile(path);
   const messages = toOpenAIMessages(description);
-  if (values.json)
-    return console.log(
-      JSON.stringify(messages, null, 2).replace(
-        /[\x7f-\x9f]/g,
-        (control) => `\\u00${control.charCodeAt(0).toString(16)}`,
-      ),
-    );
+  // JSON leaves these control characters as they are, and a terminal would obey them.
+  const escaped = (control: string): string => `\\u00${control.charCodeAt(0).toString(16)}`;
+  if (values.json) return console.log(JSON.stringify(messages, null, 2).replace(/[\x7f-\x9f]/g, escaped));
   printFields([...description.fields, ["Messages", String(messages.length)]]);
   console.log(printable(messages.map(({ role, content }) => `\n${role.padEnd(13)}${preview(content)}`).join("")));
 }
 
-async function describeSnapshot(path: string): Promise<Description> {
-  const { conversation, kv } = await readSnapshot(path);
-  const { id, owner, createdAt, system, history } = await Transcript.fromRecords([conversation], path);
-  const fields: [string, string][] = [
-    ["Format", "kvchat snapshot"],
-    ["Id", id],
-    ["Owner", owner ?? "none"],
-    ["Created", new Date(createdAt).toISOString()],
-    ["Branches", String(history.branches().length)],
-  ];
-  if (typeof kv === "string") {
-    fields.push(["KV state", `unusable: ${kv}`]);
-  } else {
-    const tokens = kv.segments.reduce((sum, segment) => sum + segment.tokens.length, 0);
-    const bytes = [...kv.segments, ...kv.checkpoints].reduce((sum, part) => sum + part.data.length, 0);
-    fields.push(
-      ["KV state", `${tokens} tokens, ${megabytes(bytes)}, ${kv.fingerprint.kvType}`],
-      ["Weights", kv.fingerprint.weights],
-    );
+async function describeFile(path: string): Promise<Description> {
+  const document = await readChatFile(path);
+  if (document === undefined) {
+    const { conversation, kv } = await readSnapshot(path);
+    return describe("kvchat snapshot", await Transcript.fromRecords([conversation], path), describeKv(kv));
   }
-  return { system, messages: history.messages, fields };
+  if (isSavedConversation(document)) return describe("kvchat conversation", Transcript.fromJSON(document), []);
+  return { messages: fromOpenAIMessages(document), fields: [["Format", "OpenAI-style messages"]] };
+}
+
+function describe(format: string, { id, owner, createdAt, system, history }: Transcript, more: Field[]): Description {
+  const [created, branches] = [new Date(createdAt).toISOString(), String(history.branches().length)];
+  const fields = { Format: format, Id: id, Owner: owner ?? "none", Created: created, Branches: branches };
+  return { system, messages: history.messages, fields: [...Object.entries(fields), ...more] };
+}
+
+function describeKv(kv: SavedKv | string): Field[] {
+  if (typeof kv === "string") return [["KV state", `unusable: ${kv}`]];
+  const tokens = kv.segments.reduce((sum, segment) => sum + segment.tokens.length, 0);
+  const bytes = [...kv.segments, ...kv.checkpoints].reduce((sum, { data }) => sum + data.length, 0);
+  const { kvType, weights } = kv.fingerprint;
+  return Object.entries({ "KV state": `${tokens} tokens, ${megabytes(bytes)}, ${kvType}`, Weights: weights });
 }

@@ -6,7 +6,7 @@ import { requireSafeAddress, startServer } from "../server/server";
 import { fileStore } from "../stores/file";
 import { memoryStore } from "../stores/memory";
 import { engineFlags, loadEngineFromFlags } from "./engine-flags";
-import { describeFlags, numberFlag, text } from "./flags";
+import { describeFlags, numberFlag, POLICY_NAMES, text, windowFlag } from "./flags";
 
 const HOUR_MS = 3_600_000;
 
@@ -14,6 +14,7 @@ const flags = {
   ...engineFlags,
   host: text("ADDRESS", "Any but loopback needs API keys (127.0.0.1)"),
   port: text("N", "(8080)"),
+  window: text("POLICY", `When a history is too long: ${POLICY_NAMES.join(", ")} (it is refused)`),
   "max-queue": text("N", "Requests that may wait before the answer is 429 (1024)"),
   store: text("DIR", "Keeps responses there for 30 days, instead of the last hour's 256 MiB in memory"),
 };
@@ -31,6 +32,7 @@ export async function run(args: string[]): Promise<void> {
     port: expectInteger(numberFlag(values, "port") ?? 8080, "--port", 0, 65_535),
     apiKeys: process.env.KVCHAT_API_KEYS?.match(/[^\s,]+/g) ?? [],
     modelName: basename(values.model ?? "", ".gguf"),
+    window: values.window === undefined ? undefined : windowFlag(values.window),
     store: values.store
       ? fileStore(values.store, { ttlMs: 30 * 24 * HOUR_MS })
       : memoryStore({ ttlMs: HOUR_MS, maxBytes: 2 ** 28 }),

@@ -21,13 +21,13 @@ const commands: Record<string, SlashCommand> = {
   edit: {
     argument: "TEXT",
     summary: "Replace your last message",
-    run: (session, text) => session.show((chat, options) => chat.edit(lastQuestion(session).id, text, options)),
+    run: (session, text) => session.show((chat, options) => chat.edit(lastMessageSent(session).id, text, options)),
   },
   undo: {
     summary: "Take back the last turn",
     async run(session) {
       const { messages } = session.chat;
-      const question = lastQuestion(session);
+      const question = lastMessageSent(session);
       await session.chat.checkout(messages[messages.indexOf(question) - 1]?.id ?? null);
       note(`Took back "${preview(question.content)}"`);
     },
@@ -106,7 +106,7 @@ function typedPath(typed: string): string {
   return typed.replace(/^(["'])(.*)\1$/, "$2").replace(/^~(?=[/\\])/, () => homedir());
 }
 
-function lastQuestion({ chat }: Session): Message {
+function lastMessageSent({ chat }: Session): Message {
   const question = chat.messages.findLast(({ role }) => role === "user");
   if (question === undefined) throw new KvchatError("NOT_FOUND", "You have not sent a message yet");
   return question;

@@ -2,8 +2,8 @@ import { expectArray, expectInteger, expectNumber, expectObject, expectOneOf, ex
 import type { StopReason } from "../core/generation";
 import { frozenJson } from "../core/json";
 import { freezeMessage, type Message, readMessageInput } from "../core/messages";
-import { readWindow } from "../turn/window/policy";
-import type { Change, SavedWindow } from "./history";
+import { readWindow, type SavedWindow } from "../turn/window/policy";
+import type { Change } from "./history";
 
 export interface MessageJson extends Message {
   parent: string | null;

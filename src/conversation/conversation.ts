@@ -4,7 +4,7 @@ import type { Engine, PromptRequest } from "../core/engine";
 import { hasCode, KvchatError } from "../core/errors";
 import { expectArray, expectObject, expectString } from "../core/expect";
 import { type JsonObject, parseJson } from "../core/json";
-import { breather, onAbort, Serial } from "../core/lifetime";
+import { breather, Serial } from "../core/lifetime";
 import {
   MAX_MESSAGE_LENGTH,
   type Message,
@@ -14,19 +14,28 @@ import {
 } from "../core/messages";
 import { type Options, readOptions } from "../core/options";
 import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
-import { measureMessage } from "../turn/count-message";
+import { measureMessage } from "../turn/counting";
 import { Lookahead } from "../turn/lookahead";
 import { Reply } from "../turn/reply";
 import { type ReplyOptions, readReplyOptions } from "../turn/reply-options";
 import { refuseFromHandler } from "../turn/tools/reentry";
 import type { Schema, ValueOf } from "../turn/tools/schema";
-import { Turn } from "../turn/turn";
+import { runTurn } from "../turn/turn";
 import { compose } from "../turn/window/compose";
+import type { SavedWindow } from "../turn/window/policy";
 import { requestOf, type Setting } from "../turn/window/selector";
 import { type Behaviour, behaviourOptions, settingFor } from "./behaviour";
-import { type Branch, type Change, chain } from "./history";
+import { type Branch, chain } from "./history";
 import { Journal, type StoreLocation } from "./journal";
-import { type Placement, placeAnswers, placeAtEnd, placeEdit, placeRegeneration, type ToolAnswer } from "./placement";
+import {
+  changeOf,
+  type Placement,
+  placeAnswers,
+  placeAtEnd,
+  placeEdit,
+  placeRegeneration,
+  type ToolAnswer,
+} from "./placement";
 import { type ConversationJson, Transcript, transcriptOptions } from "./transcript";
 
 const conversationOptions = { ...transcriptOptions, ...behaviourOptions };
@@ -146,8 +155,7 @@ export class Conversation {
 
   /** The tool calls that wait for `answer`. */
   get pendingToolCalls(): ToolCall[] {
-    const { history } = this.#transcript;
-    return unansweredCalls(history.view(history.head, []));
+    return unansweredCalls(this.#transcript.history.view());
   }
 
   /** Why `restore` could not use the snapshot's KV state; undefined if it did. */
@@ -287,48 +295,50 @@ export class Conversation {
   /** `prepare` runs at the call, and the function that it returns when the turn's time has come. */
   #reply<Value>(prepare: () => [ReplyOptions<MaybeSchema>, () => Placement]): Reply<Value> {
     const startedAt = performance.now();
-    return new Reply<unknown>(async (emit, controller) => {
+    return new Reply<unknown>(async (emit, signal) => {
       const [given, place] = prepare();
       const options = readReplyOptions(given, this.#setting.tools);
-      const stopListening = onAbort(options.generation.signal, () => controller.abort());
       return this.#change(async () => {
         this.#transcript.checkState();
-        const input = { ...place(), ...options, signal: controller.signal, emit, startedAt };
-        const { change, result } = await new Turn(this.#setting, this.#transcript.history, input).run();
-        await this.#transcript.commit(change).catch(async (error) => {
+        const [{ history }, placement] = [this.#transcript, place()];
+        const before = { history: history.view(placement.parent), window: history.windowAt(placement.parent) };
+        const input = { ...before, ...placement, ...options, waiter: history, signal, emit, startedAt };
+        const outcome = await runTurn(this.#setting, input);
+        await this.#transcript.commit(changeOf(history, placement, outcome)).catch(async (error) => {
           // It was deleted meanwhile, and this turn has written its segments again.
           if (hasCode(error, "NOT_FOUND")) await this.#setting.engine.blobs?.forget(this.#setting);
           throw error;
         });
         this.#lookAhead().startWhenIdle();
-        return result;
-      }).finally(stopListening);
+        return outcome.result;
+      });
     }) as Reply<Value>;
   }
 
   async #change<T>(task: () => Promise<T>): Promise<T> {
     refuseFromHandler(this.#transcript.history);
     return this.#queue.run(() => {
-      this.#lookahead?.cancel();
+      this.#lookahead?.controller.abort();
       this.#lookahead = undefined;
       return task();
     });
   }
 
   #lookAhead(): Lookahead {
-    const commit = (change: Change, signal: AbortSignal): Promise<void> =>
-      this.#queue.run(async () => (signal.aborted ? undefined : this.#transcript.commit(change, { withState: false })));
-    this.#lookahead ??= new Lookahead(this.#setting, this.#transcript.history, commit);
+    const { history } = this.#transcript;
+    const keep = (window: SavedWindow, signal: AbortSignal): Promise<void> =>
+      this.#queue.run(async () => {
+        if (signal.aborted || history.head === null) return;
+        await this.#transcript.commit({ windows: [{ at: history.head, window }] }, { withState: false });
+      });
+    this.#lookahead ??= new Lookahead(this.#setting, history.view(), history.windowAt(history.head), keep);
     return this.#lookahead;
   }
 
   /** The prompt up to where the next message's text will go. */
   #nextPrompt(): PromptRequest {
     const { history } = this.#transcript;
-    return {
-      ...requestOf(this.#setting, compose(history.view(history.head, []), history.windowAt(history.head))),
-      draft: "",
-    };
+    return { ...requestOf(this.#setting, compose(history.view(), history.windowAt(history.head))), draft: "" };
   }
 }
 

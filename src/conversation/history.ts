@@ -1,11 +1,7 @@
 import { KvchatError } from "../core/errors";
 import type { Message } from "../core/messages";
-import type { HistoryView, Window } from "../turn/window/policy";
-
-export interface SavedWindow extends Window {
-  /** The `start` that the last reply reported. */
-  readonly reported: number;
-}
+import { type HistoryView, staysInWindow, viewOf } from "../turn/window/history-view";
+import { FIRST_WINDOW, type SavedWindow } from "../turn/window/policy";
 
 /** One step in a conversation's life. A history is the sum of its changes. */
 export interface Change {
@@ -32,8 +28,6 @@ interface Entry {
   /** The indexes of the pinned messages up to here; shared with the parent unless this is one. */
   readonly pinned: readonly number[];
 }
-
-const WHOLE_HISTORY: SavedWindow = { start: 0, reported: 0 };
 
 /** The tree of messages, and the branch of it that is current. Nothing here costs more than it changes. */
 export class History {
@@ -74,10 +68,7 @@ export class History {
   /** The one change that makes an empty history equal to this. */
   toChange(): Required<Omit<Change, "clear">> {
     return {
-      added: Array.from(this.#entries.values(), ({ message, parent }) => ({
-        message,
-        parent: parent?.message.id ?? null,
-      })),
+      added: Array.from(this.#entries.keys(), (id) => this.find(id)),
       windows: Array.from(this.#windows, ([at, window]) => ({ at, window })),
       head: this.head,
     };
@@ -86,7 +77,7 @@ export class History {
   /** Oldest first. */
   branches(): Branch[] {
     const tips = new Set(this.#entries.values());
-    for (const { parent } of this.#entries.values()) tips.delete(parent!);
+    for (const { parent } of this.#entries.values()) if (parent) tips.delete(parent);
     const current = this.#path.at(-1);
     return Array.from(current ? tips.add(current) : tips, (tip) => ({
       id: tip.message.id,
@@ -97,31 +88,13 @@ export class History {
     }));
   }
 
-  /** The branch that ends at `tipId`, followed by messages that are not yet part of the history. */
-  view(tipId: string | null, pending: readonly Message[]): HistoryView {
-    let tip = this.#tip(tipId);
-    for (const message of pending) tip = entryAfter(tip, message);
+  /** The branch that ends at a message. */
+  view(tipId: string | null = this.head): HistoryView {
+    const tip = this.#tip(tipId);
     const own = pathBelow(tip, this.#path);
     const length = (tip?.index ?? -1) + 1;
     const shared = length - own.length;
-    const at = (index: number): Message | undefined =>
-      (index < shared ? this.#path[index] : own[index - shared])?.message;
-    return {
-      length,
-      pinned: tip?.pinned ?? [],
-      at: (index) => at(index < 0 ? length + index : index),
-      slice: (from, to = length) => Array.from({ length: Math.min(to, length) - from }, (_, i) => at(from + i)!),
-      turnStart: (index) => {
-        let start = Math.max(0, Math.min(index, length - 1));
-        while (start > 0 && at(start)!.role !== "user") start--;
-        return start;
-      },
-      turnEnd: (index) => {
-        let end = index + 1;
-        while (end < length && at(end)!.role !== "user") end++;
-        return end;
-      },
-    };
+    return viewOf(length, tip?.pinned ?? [], (i) => (i < shared ? this.#path[i] : own[i - shared])?.message);
   }
 
   /** The window in force after a message. It is never more than a window's length back. */
@@ -130,7 +103,7 @@ export class History {
       const window = this.#windows.get(entry.message.id);
       if (window) return window;
     }
-    return WHOLE_HISTORY;
+    return FIRST_WINDOW;
   }
 
   #tip(id: string | null): Entry | undefined {
@@ -162,8 +135,7 @@ function pathBelow(tip: Entry | undefined, path: readonly Entry[]): Entry[] {
 function entryAfter(parent: Entry | undefined, message: Message): Entry {
   const index = (parent?.index ?? -1) + 1;
   const inherited = parent?.pinned ?? [];
-  const stays = message.pinned || message.role === "system";
-  return { message, parent, index, pinned: stays ? Object.freeze([...inherited, index]) : inherited };
+  return { message, parent, index, pinned: staysInWindow(message) ? Object.freeze([...inherited, index]) : inherited };
 }
 
 /** Adds `messages` one after another, and makes the last the head. */

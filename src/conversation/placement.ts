@@ -1,8 +1,11 @@
+import { isDeepStrictEqual } from "node:util";
 import { KvchatError } from "../core/errors";
 import { expectArray, expectObject, invalid } from "../core/expect";
 import { type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
 import { resultText } from "../turn/tools/run-calls";
-import type { History } from "./history";
+import type { TurnOutcome } from "../turn/turn";
+import { lastQuestion, viewWith } from "../turn/window/history-view";
+import { type Change, chain, type History } from "./history";
 
 /** Where a turn goes in the tree of messages, and what it adds before its reply. */
 export interface Placement {
@@ -18,12 +21,12 @@ export interface ToolAnswer {
 
 /** Every result answers a call of the reply before it, and nothing else follows until all are answered. */
 export function placeAtEnd(history: History, inputs: readonly MessageInput[]): Placement {
-  let due = unansweredCalls(history.view(history.head, [])).map(({ id }) => id);
-  for (const { role, toolCallId, toolCalls = [] } of inputs) {
-    if (role === "tool" && !due.includes(toolCallId!))
+  let due = unansweredCalls(history.view()).map(({ id }) => id);
+  for (const { role, toolCallId = "", toolCalls = [] } of inputs) {
+    if (role === "tool" && !due.includes(toolCallId))
       throw invalid("the id of a call that awaits its result", "a tool's result", toolCallId);
     if (role !== "tool" && due.length > 0) throw awaitingResults(due);
-    due = role === "tool" ? due.toSpliced(due.indexOf(toolCallId!), 1) : toolCalls.map(({ id }) => id);
+    due = role === "tool" ? due.toSpliced(due.indexOf(toolCallId), 1) : toolCalls.map(({ id }) => id);
   }
   return { parent: history.head, inputs };
 }
@@ -33,7 +36,7 @@ export function placeAnswers(history: History, answers: readonly ToolAnswer[]): 
     const { callId, result } = expectObject(answer, "an answer");
     return readMessageInput({ role: "tool", toolCallId: callId, content: resultText(result) }, "an answer");
   });
-  const view = history.view(history.head, []);
+  const view = history.view();
   const placement = placeAtEnd(history, inputs);
   const missing = unansweredCalls(view).filter(({ id }) => !inputs.some(({ toolCallId }) => toolCallId === id));
   if (missing.length > 0) throw awaitingResults(missing.map(({ id }) => id));
@@ -50,15 +53,20 @@ export function placeEdit(history: History, messageId: string, changes: Omit<Mes
 }
 
 export function placeRegeneration(history: History): Placement {
-  const view = history.view(history.head, []);
-  const question = view.at(view.turnStart(view.length));
+  const question = lastQuestion(history.view());
   if (question?.role !== "user") throw new KvchatError("INVALID_ARGUMENT", "There is no user message to answer");
   return { parent: question.id, inputs: [] };
 }
 
+/** What a turn changes in the history. */
+export function changeOf(history: History, { parent, inputs }: Placement, { added, window }: TurnOutcome): Change {
+  // The window is saved at the question, so that a regeneration starts from it. After `answer` it is saved at the
+  // first result, since work ahead may have saved another one past the question.
+  const at = inputs[0]?.role === "tool" ? added[0] : lastQuestion(viewWith(added, history.view(parent)));
+  const hasMoved = at && !isDeepStrictEqual(window, history.windowAt(parent));
+  return { ...chain(parent, added), windows: hasMoved ? [{ at: at.id, window }] : [] };
+}
+
 function awaitingResults(ids: string[]): KvchatError {
-  return new KvchatError(
-    "INVALID_ARGUMENT",
-    `The tool calls ${ids.join(", ")} await their results; give them to answer()`,
-  );
+  return new KvchatError("INVALID_ARGUMENT", `The calls ${ids.join(", ")} await their results; give them to answer()`);
 }

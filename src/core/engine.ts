@@ -61,8 +61,8 @@ export interface Blobs {
   /** Deletes what was written for a conversation. */
   forget(home: Home): Promise<void>;
   /** A note is JSON that is kept beside a conversation's segments. Like them, it may be lost. */
-  readNote(home: Home, name: string, signal: AbortSignal): Promise<unknown>;
-  writeNote(home: Home, name: string, note: () => unknown): void;
+  readNote<T>(home: Home, name: string): Promise<T | undefined>;
+  writeNote(home: Home, name: string, note: object): void;
 }
 
 /** All that a `Conversation` knows of a model. */

@@ -43,11 +43,8 @@ export function throwIfAborted(signal: AbortSignal | undefined, what: string): v
 }
 
 export function contextOverflow(what: string, tokens: number, contextSize: number): KvchatError {
-  return new KvchatError(
-    "CONTEXT_OVERFLOW",
-    `${what} takes ${tokens} tokens, which leaves no room for a reply in a window of ${contextSize}. ` +
-      "Shorten it or raise contextSize.",
-  );
+  const cause = `${what} takes ${tokens} tokens, which leaves no room for a reply in a window of ${contextSize}`;
+  return new KvchatError("CONTEXT_OVERFLOW", `${cause}. Shorten it or raise contextSize.`);
 }
 
 export function disposed(): KvchatError {

@@ -12,6 +12,8 @@ export type ReplyEvent =
   | { type: "toolCall"; call: ToolCall }
   | { type: "toolResult"; call: ToolCall; content: string; isError: boolean };
 
+export type Emit = (event: ReplyEvent) => void;
+
 export type StopReason = "end" | "stopString" | "maxTokens" | "contextFull" | "aborted" | "toolCalls" | "maxSteps";
 
 /** Counted, never estimated. */
@@ -39,6 +41,7 @@ export function emptyUsage(): Usage {
   return { promptTokens: 0, cachedTokens: 0, evaluatedTokens: 0, generatedTokens: 0 };
 }
 
-export function addUsage(total: Usage, more: Usage): void {
-  for (const name of Object.keys(total) as (keyof Usage)[]) total[name] += more[name];
+export function addUsage(total: Usage, more: Usage): Usage {
+  const names = Object.keys(total) as (keyof Usage)[];
+  return { ...total, ...Object.fromEntries(names.map((name) => [name, total[name] + more[name]])) };
 }

@@ -86,6 +86,6 @@ export function freezeMessage({ tokenIds, ...shown }: Message): Message {
 export function unansweredCalls(messages: { at(index: number): PromptMessage | undefined }): ToolCall[] {
   const answered = new Set<string | undefined>();
   let index = -1;
-  for (; messages.at(index)?.role === "tool"; index--) answered.add(messages.at(index)!.toolCallId);
+  for (; messages.at(index)?.role === "tool"; index--) answered.add(messages.at(index)?.toolCallId);
   return (messages.at(index)?.toolCalls ?? []).filter(({ id }) => !answered.has(id));
 }

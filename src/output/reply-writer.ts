@@ -1,4 +1,4 @@
-import type { Generation, ReplyEvent, StopReason, TokenLogprob } from "../core/generation";
+import type { Emit, Generation, StopReason, TokenLogprob } from "../core/generation";
 import type { GenerationSettings } from "../core/generation-options";
 import type { ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
@@ -28,7 +28,7 @@ export class ReplyWriter {
     private readonly format: ReplyFormat,
     private readonly options: GenerationSettings,
     prefix: Int32Array,
-    private readonly onEvent: (event: ReplyEvent) => void = () => {},
+    private readonly onEvent: Emit = () => {},
   ) {
     this.tokens = [...prefix];
     this.#exempt = options.prefix.length;

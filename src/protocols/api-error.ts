@@ -1,7 +1,7 @@
 import { type ErrorCode, KvchatError } from "../core/errors";
 
 /** An error in OpenAI's shape. */
-export class HttpError extends Error {
+export class ApiError extends Error {
   constructor(
     readonly status: number,
     readonly code: string,
@@ -11,20 +11,17 @@ export class HttpError extends Error {
     super(message);
   }
 
-  static from(error: unknown): HttpError {
-    if (error instanceof HttpError) return error;
+  static from(error: unknown): ApiError {
+    if (error instanceof ApiError) return error;
     const known = error instanceof KvchatError ? STATUSES[error.code] : undefined;
-    if (known) return new HttpError(known[0], known[1], (error as Error).message);
+    if (known) return new ApiError(known[0], known[1], (error as Error).message);
     // Express's body parser marks the errors that are the client's.
     const { expose, status, message } = error as { expose?: boolean; status: number; message: string };
-    if (expose)
-      return new HttpError(
-        status,
-        status === 413 ? "request_too_large" : "invalid_json",
-        status === 413 ? `The body is over ${MAX_BODY_BYTES} bytes` : message,
-      );
+    if (expose && status === 413)
+      return new ApiError(413, "request_too_large", `The body is over ${MAX_BODY_BYTES} bytes`);
+    if (expose) return new ApiError(status, "invalid_json", message);
     console.error(error);
-    return new HttpError(500, "server_error", "The server failed; its log has the reason");
+    return new ApiError(500, "server_error", "The server failed; its log has the reason");
   }
 
   get body(): { error: { message: string; type: string; param: string | null; code: string } } {

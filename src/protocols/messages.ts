@@ -2,8 +2,9 @@ import { newCallId, type ToolChoice, type ToolDefinition } from "../core/calls";
 import { KvchatError } from "../core/errors";
 import { expectArray, expectObject, invalid } from "../core/expect";
 import type { StopReason } from "../core/generation";
-import { type JsonObject, parseJson } from "../core/json";
+import type { JsonObject } from "../core/json";
 import { type MessageInput, readMessageInput } from "../core/messages";
+import { resultText } from "../turn/tools/run-calls";
 import { type Tool, tool } from "../turn/tools/tool";
 
 /** A message as files and clients really have them. */
@@ -20,14 +21,8 @@ interface LooseMessage {
 
 const TEXT_PARTS = ["text", "input_text", "output_text", "reasoning_text"];
 
-/**
- * Reads an OpenAI-style array, ready for `append`. It also takes an object with `messages`, such as a
- * saved request, and the text of a JSON or JSON Lines file.
- */
-export function fromOpenAIMessages(source: unknown): MessageInput[] {
-  const parsed = typeof source === "string" ? parseDocument(source) : source;
-  const list = (parsed as { messages?: unknown })?.messages ?? parsed;
-  return Array.from(expectArray(list as LooseMessage[], "the messages"), (message, index) => {
+export function readOpenAIMessages(messages: unknown): MessageInput[] {
+  return Array.from(expectArray(messages as LooseMessage[], "messages"), (message, index) => {
     const name = `message ${index + 1}`;
     const { role, content, refusal, function_call, tool_calls, tool_call_id, ...rest } = expectObject(message, name);
     if (function_call) throw invalid("tool_calls, not the older function_call,", name, function_call);
@@ -35,11 +30,7 @@ export function fromOpenAIMessages(source: unknown): MessageInput[] {
     const lowered = typeof role === "string" ? role.trim().toLowerCase() : role;
     const toolCalls = expectArray(tool_calls ?? [], "tool_calls").map((call) => {
       const given = call?.function?.arguments ?? {};
-      return {
-        id: call?.id ?? newCallId(),
-        name: call?.function?.name,
-        arguments: typeof given === "string" ? given : JSON.stringify(given),
-      };
+      return { id: call?.id ?? newCallId(), name: call?.function?.name, arguments: resultText(given) };
     });
     const input = {
       role: lowered === "developer" ? "system" : lowered,
@@ -67,24 +58,15 @@ export function fromOpenAITools(tools: unknown): Tool[] {
     if (entry?.type !== "function")
       throw new KvchatError("UNSUPPORTED", `Only function tools are supported, not "${entry?.type}"`);
     // The Responses API has the function's fields at the top.
-    const { name, description, parameters } = (entry.function ?? entry) as Partial<ToolDefinition>;
-    return tool({ name: name!, description: description ?? undefined, parameters: parameters ?? undefined });
+    const { name, description, parameters } = (entry.function ?? entry) as unknown as ToolDefinition;
+    return tool({ name, description, parameters });
   });
 }
 
 export function fromOpenAIToolChoice(choice: unknown): ToolChoice | undefined {
   if (typeof choice !== "object" || choice === null) return (choice ?? undefined) as ToolChoice | undefined;
-  const { name, function: named } = choice as { name?: string; function?: { name: string } };
-  return { name: (named?.name ?? name)! };
-}
-
-function parseDocument(text: string): unknown {
-  const lines = text.split("\n").filter((line) => line.trim() !== "");
-  const isLines =
-    lines.every((line) => /^\s*\{.*\}\s*$/s.test(line)) && (lines.length !== 1 || !/"messages"\s*:/.test(text));
-  return isLines && lines.length > 0
-    ? lines.map((line, index) => parseJson(line, `Line ${index + 1}`))
-    : parseJson(text, "The file");
+  const { name, function: named } = choice as { name: string; function?: { name: string } };
+  return { name: named?.name ?? name };
 }
 
 export function finishReasonOf(stopReason: StopReason): "stop" | "length" | "tool_calls" {

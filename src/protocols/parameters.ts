@@ -1,33 +1,16 @@
 import { expectBoolean, expectObject, expectOneOf } from "../core/expect";
 import type { JsonObject } from "../core/json";
-import type { CompletionRequest } from "../turn/complete";
-import { HttpError } from "./api-error";
+import type { CompletionRequest } from "../turn/whole-history/complete";
+import { ApiError } from "./api-error";
 import { fromOpenAIToolChoice, fromOpenAITools } from "./messages";
 
 export type Body = Record<string, unknown>;
 
 /** These cannot change a reply. */
-const IGNORED = [
-  "model",
-  "user",
-  "metadata",
-  "service_tier",
-  "safety_identifier",
-  "prompt_cache_key",
-  "prompt_cache_retention",
-  "stream_options",
-];
-const COMMON = [
-  "stream",
-  "store",
-  "temperature",
-  "top_p",
-  "top_k",
-  "min_p",
-  "tools",
-  "tool_choice",
-  "parallel_tool_calls",
-];
+const IGNORED = "model user metadata service_tier safety_identifier prompt_cache_key prompt_cache_retention".split(" ");
+const COMMON = "stream stream_options store temperature top_p top_k min_p tools tool_choice parallel_tool_calls".split(
+  " ",
+);
 
 /** Drops nulls and values that only restate a default, and refuses by name whatever else is not known. */
 export function readBody(given: unknown, known: readonly string[], defaults: Body): Body {
@@ -41,8 +24,8 @@ export function readBody(given: unknown, known: readonly string[], defaults: Bod
   return body;
 }
 
-export function unsupported(name: string): HttpError {
-  return new HttpError(400, "unsupported_parameter", `kvchat does not support this value of "${name}"`, name);
+export function unsupported(name: string): ApiError {
+  return new ApiError(400, "unsupported_parameter", `kvchat does not support this value of "${name}"`, name);
 }
 
 /** The values are checked where they are used. */
@@ -60,14 +43,10 @@ export function commonOptions(body: Body): Omit<CompletionRequest, "messages"> {
 
 export function schemaOf(format: unknown, name: string): JsonObject | undefined {
   if (format === undefined) return undefined;
-  const { type, schema, json_schema } = expectObject(
-    format as { type: string; schema?: JsonObject; json_schema?: { schema?: JsonObject } },
-    name,
-  );
+  const { type, schema, json_schema } = expectObject(format as Body, name);
   if (expectOneOf(type, `${name}.type`, ["text", "json_object", "json_schema"]) === "text") return undefined;
-  return type === "json_object"
-    ? { type: "object" }
-    : expectObject(json_schema?.schema ?? schema, `the schema in ${name}`);
+  if (type === "json_object") return { type: "object" };
+  return expectObject(((json_schema as Body | undefined)?.schema ?? schema) as JsonObject, `the schema in ${name}`);
 }
 
 /** Local models have no levels of effort, only off and on. */

@@ -4,28 +4,21 @@ import type { ReplyEvent } from "../core/generation";
 import type { JsonObject } from "../core/json";
 import type { MessageInput } from "../core/messages";
 import type { OpenAICall } from "../core/openai-shape";
-import { fromOpenAIMessages, textOf } from "./messages";
+import { readOpenAIMessages, textOf } from "./messages";
 import { type Body, unsupported } from "./parameters";
 
 /** The Responses API splits a reply into items; this joins them into messages again. */
 export function readInputItems(input: unknown): MessageInput[] {
   const messages: (Body & { tool_calls?: OpenAICall[] })[] = [];
   const reply = (): (typeof messages)[number] => {
-    if (messages.at(-1)?.role !== "assistant") messages.push({ role: "assistant" });
-    return messages.at(-1)!;
+    const last = messages.at(-1);
+    const current = last?.role === "assistant" ? last : { role: "assistant" };
+    if (current !== last) messages.push(current);
+    return current;
   };
-  for (const item of typeof input === "string"
-    ? [{ role: "user", content: input }]
-    : expectArray(input as Body[], "input")) {
-    const {
-      type = "message",
-      role,
-      content,
-      call_id: id,
-      name,
-      arguments: text,
-      output,
-    } = expectObject(item as Body, "an input item");
+  const items = typeof input === "string" ? [{ role: "user", content: input }] : (input as Body[]);
+  for (const item of expectArray<Body>(items, "input")) {
+    const { type = "message", role, content, call_id: id, name, arguments: text, output } = expectObject(item, "input");
     if (type === "message" && role === "assistant" && reply().content === undefined) reply().content = content;
     else if (type === "message") messages.push({ role, content });
     else if (type === "reasoning") reply().reasoning = textOf(content, "a reasoning item");
@@ -34,7 +27,7 @@ export function readInputItems(input: unknown): MessageInput[] {
     else if (type === "function_call_output") messages.push({ role: "tool", tool_call_id: id, content: output });
     else throw unsupported(`input[].type: ${type}`);
   }
-  return fromOpenAIMessages(messages);
+  return readOpenAIMessages(messages);
 }
 
 const KINDS = {
@@ -56,18 +49,15 @@ export class OutputItems {
   readonly items: JsonObject[] = [];
   #open: { type: keyof typeof KINDS; id: string; text: string } | undefined;
 
-  constructor(private readonly announce: (type: string, fields: JsonObject) => void) {}
+  constructor(private readonly announce: (type: string, fields: object) => void) {}
 
   add(event: ReplyEvent): void {
     if (this.#open?.type !== event.type) this.close();
     if (event.type === "text" || event.type === "reasoning") {
       this.#open ??= this.#start(event.type);
       this.#open.text += event.text;
-      this.announce(`response.${KINDS[event.type].part}.delta`, {
-        ...this.#place(this.#open.id),
-        delta: event.text,
-        logprobs: [],
-      });
+      const fields = { ...this.#place(this.#open.id), delta: event.text, logprobs: [] };
+      this.announce(`response.${KINDS[event.type].part}.delta`, fields);
       return;
     }
     const { id: call_id, name, arguments: text } = event.call;

@@ -1,6 +1,6 @@
 import type { RequestHandler } from "express";
 import { digest } from "../core/digest";
-import { HttpError } from "../protocols/api-error";
+import { ApiError } from "../protocols/api-error";
 
 export function isLoopback(hostname: string): boolean {
   return /^(localhost|127(\.\d{1,3}){3}|::1|\[::1\])$/i.test(hostname);
@@ -11,9 +11,9 @@ export const refuseForeignPages: RequestHandler = (request, _response, next) => 
   const isLocal = (url: string): boolean => URL.canParse(url) && isLoopback(new URL(url).hostname);
   const { host, origin } = request.headers;
   if (!isLocal(`http://${host}`))
-    throw new HttpError(403, "foreign_host", "This server answers only to a loopback Host");
+    throw new ApiError(403, "foreign_host", "This server answers only to a loopback Host");
   if (origin !== undefined && !isLocal(origin))
-    throw new HttpError(403, "foreign_origin", "This server answers only pages on loopback");
+    throw new ApiError(403, "foreign_origin", "This server answers only pages on loopback");
   next();
 };
 
@@ -23,7 +23,7 @@ export function requireKey(keys: readonly string[]): RequestHandler {
   return (request, response, next) => {
     const owner = digest(/^Bearer +(.+)$/i.exec(request.headers.authorization ?? "")?.[1] ?? "");
     if (!owners.has(owner))
-      throw new HttpError(401, "invalid_api_key", "Send a valid key as: Authorization: Bearer KEY");
+      throw new ApiError(401, "invalid_api_key", "Send a valid key as: Authorization: Bearer KEY");
     response.locals.owner = owner;
     next();
   };

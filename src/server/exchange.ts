@@ -1,48 +1,48 @@
 import type { Response } from "express";
 import type { Engine } from "../core/engine";
-import type { ReplyEvent } from "../core/generation";
-import { type Completion, type CompletionRequest, complete } from "../turn/complete";
+import { ApiError } from "../protocols/api-error";
+import type { Send, Translation } from "../protocols/translation";
+import { complete } from "../turn/whole-history/complete";
 import type { Metrics } from "./metrics";
 
 /** A reader that has stopped for this long after its reply is complete is cut off. */
 const STALLED_MS = 60_000;
 
-export interface Backend {
-  engine: Engine;
-  modelName: string;
-  metrics: Metrics;
-}
-
-/** Runs one completion for a client, and aborts it if the client leaves. Undefined in that case. */
-export async function runCompletion(
-  { engine, metrics }: Backend,
+/** Runs a request's turn and answers it. The turn is aborted if the client leaves. */
+export async function respond(
+  engine: Engine,
+  metrics: Metrics,
   response: Response,
-  request: CompletionRequest,
-  onEvent: ((event: ReplyEvent) => void) | undefined,
-): Promise<Completion | undefined> {
-  if (response.destroyed) return undefined;
-  const startedAt = performance.now();
-  const reply = complete(engine, { ...request, owner: response.locals.owner });
+  translation: Translation,
+): Promise<void> {
+  if (response.destroyed) return;
+  const { request, windowAdvice = "start the server with --window truncate" } = translation;
+  const reply = complete(engine, { ...request, owner: response.locals.owner }, windowAdvice);
   response.once("close", () => reply.abort());
-  if (onEvent) for await (const event of reply.events()) onEvent(event);
-  const completion = await reply;
-  if (completion.firstTokenAt !== undefined) metrics.observeFirstToken((completion.firstTokenAt - startedAt) / 1000);
-  response.socket?.setTimeout(STALLED_MS);
-  return completion.stopReason === "aborted" ? undefined : completion;
+  try {
+    for await (const event of reply.events()) translation.onEvent(event);
+    const completion = await reply;
+    if (completion.timings.firstTokenMs !== undefined)
+      metrics.observeFirstToken(completion.timings.firstTokenMs / 1000);
+    response.socket?.setTimeout(STALLED_MS);
+    const body = completion.stopReason === "aborted" ? undefined : await translation.finish(completion);
+    if (body) response.json(body);
+  } catch (cause) {
+    const error = ApiError.from(cause);
+    if (!translation.fail?.(error)) throw error;
+  }
+  response.end();
 }
 
 /**
  * Headers go out with the first event, so an error before it still has its status. Writes are buffered
  * and never waited for: a slow reader holds up no one, and can hold no more than its own reply.
  */
-export function sendEvent(response: Response, data: unknown, name?: string): void {
-  if (!response.headersSent)
-    response.writeHead(200, { "Content-Type": "text/event-stream", "Cache-Control": "no-store" });
-  response.write(
-    `${name ? `event: ${name}\n` : ""}data: ${typeof data === "string" ? data : JSON.stringify(data)}\n\n`,
-  );
-}
-
-export function secondsNow(): number {
-  return Math.floor(Date.now() / 1000);
+export function eventsTo(response: Response): Send {
+  return (data, name) => {
+    if (!response.headersSent)
+      response.writeHead(200, { "Content-Type": "text/event-stream", "Cache-Control": "no-store" });
+    const text = typeof data === "string" ? data : JSON.stringify(data);
+    response.write(`${name ? `event: ${name}\n` : ""}data: ${text}\n\n`);
+  };
 }

@@ -1,5 +1,6 @@
 import type { EngineStats } from "../engines/local/local-engine";
 
+export const METRICS_TYPE = "text/plain; version=0.0.4";
 const FIRST_TOKEN_BUCKETS = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, Infinity];
 
 /** The server's figures in Prometheus's text format. */

@@ -1,29 +1,30 @@
-import type { Change, History } from "../conversation/history";
-import { keepAlive, onAbort } from "../core/lifetime";
+import { isDeepStrictEqual } from "node:util";
+import { following, keepAlive } from "../core/lifetime";
+import type { HistoryView } from "./window/history-view";
+import { type SavedWindow, savedWindow } from "./window/policy";
 import { type Selection, type Setting, WindowSelector } from "./window/selector";
 
 /**
  * The work that one state of a history allows before the next turn: choosing its window, then evaluating
- * the prompt up to the next message or through a draft of it. Any change to the history cancels it.
+ * the prompt up to the next message or through a draft of it.
  */
 export class Lookahead {
-  readonly #controller = new AbortController();
+  /** Whoever changes the history aborts it. */
+  readonly controller = new AbortController();
   #selection: Promise<Selection> | undefined;
   #draft: AbortController | undefined;
 
   constructor(
     private readonly setting: Setting,
-    private readonly history: History,
-    private readonly commit: (change: Change, signal: AbortSignal) => Promise<void>,
+    private readonly history: HistoryView,
+    private readonly window: SavedWindow,
+    /** Saves a window that has moved, for the next turn to start from. */
+    private readonly keep: (window: SavedWindow, signal: AbortSignal) => unknown = () => {},
   ) {}
-
-  cancel(): void {
-    this.#controller.abort();
-  }
 
   startWhenIdle(): void {
     const task = (): Promise<void> => (this.#draft ? Promise.resolve() : this.#prepare("", true));
-    this.setting.engine.whenIdle(task, this.#controller.signal);
+    this.setting.engine.whenIdle(task, this.controller.signal);
   }
 
   /** Resolves when the draft is evaluated, or a newer one has taken its place. */
@@ -32,38 +33,29 @@ export class Lookahead {
   }
 
   async #prepare(draft: string, background: boolean): Promise<void> {
+    const { controller, release } = following(this.controller.signal);
+    const { signal } = controller;
     this.#draft?.abort();
-    const own = new AbortController();
-    this.#draft = own;
-    const stopListening = onAbort(this.#controller.signal, () => own.abort());
+    this.#draft = controller;
     try {
       this.#selection ??= this.#select(background);
       const { request } = await this.#selection;
-      if (own.signal.aborted) return;
-      await this.setting.engine.prepare(draft === "" ? request : { ...request, draft }, {
-        signal: own.signal,
-        background,
-      });
+      if (!signal.aborted)
+        await this.setting.engine.prepare(draft ? { ...request, draft } : request, { signal, background });
     } catch (error) {
       this.#selection = undefined;
-      if (!own.signal.aborted) throw error;
+      if (!signal.aborted) throw error;
     } finally {
-      stopListening();
+      release();
     }
   }
 
   async #select(background: boolean): Promise<Selection> {
-    const { signal } = this.#controller;
-    const { head } = this.history;
-    const before = this.history.windowAt(head);
-    const selector = new WindowSelector(this.setting, this.history.view(head, []), signal, { background });
-    const selection = await selector.select(before, { maxTokens: this.history.view(head, []).at(-1)?.tokens });
-    if (head !== null && selection.changedFrom(before)) {
-      await this.commit(
-        { windows: [{ at: head, window: { ...selection.window, reported: before.reported } }] },
-        signal,
-      );
-    }
+    const { signal } = this.controller;
+    const selector = new WindowSelector(this.setting, this.history, signal, { background });
+    const selection = await selector.select(this.window, { maxTokens: this.history.at(-1)?.tokens });
+    const next = savedWindow(selection.window, this.window.reported);
+    if (!signal.aborted && !isDeepStrictEqual(next, this.window)) await this.keep(next, signal);
     return selection;
   }
 }

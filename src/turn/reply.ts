@@ -1,16 +1,13 @@
 import type { ToolCall } from "../core/calls";
-import type { ReplyEvent, StopReason, TokenLogprob, Usage } from "../core/generation";
-import { type Deferred, defer } from "../core/lifetime";
+import type { Emit, ReplyEvent, StopReason, TokenLogprob, Usage } from "../core/generation";
+import { defer } from "../core/lifetime";
 import type { Message, Timings } from "../core/messages";
+import type { Outside } from "./window/compose";
 
-export interface WindowReport {
+export interface WindowReport extends Outside {
   /** The tokens that the prompt and reply took, out of `size`. */
   tokens: number;
   size: number;
-  /** The messages that have left the window since the last reply. The history keeps them. */
-  left: readonly Message[];
-  /** The messages brought back for this turn alone. */
-  recalled: readonly Message[];
 }
 
 export interface ReplyResult<Value = undefined> {
@@ -47,14 +44,14 @@ export class Reply<Value = undefined, Result = ReplyResult<Value>> implements Pr
   readonly #controller = new AbortController();
   readonly #result: Promise<Result>;
   #settled = false;
-  #change: Deferred<void> | undefined;
+  #change = defer();
 
-  constructor(run: (emit: (event: ReplyEvent) => void, controller: AbortController) => Promise<Result>) {
+  constructor(run: (emit: Emit, signal: AbortSignal) => Promise<Result>) {
     const emit = (event: ReplyEvent): void => {
       this.#events.push(event);
       this.#notify();
     };
-    this.#result = run(emit, this.#controller).finally(() => {
+    this.#result = run(emit, this.#controller.signal).finally(() => {
       this.#settled = true;
       this.#notify();
     });
@@ -70,13 +67,11 @@ export class Reply<Value = undefined, Result = ReplyResult<Value>> implements Pr
     // The error is thrown into the loop, so it is not unhandled.
     this.#result.catch(() => {});
     try {
-      for (let index = 0; index < this.#events.length || !this.#settled; ) {
-        if (index < this.#events.length) {
-          yield this.#events[index++]!;
-        } else {
-          this.#change ??= defer();
-          await this.#change.promise;
-        }
+      for (let index = 0; ; index++) {
+        while (index === this.#events.length && !this.#settled) await this.#change.promise;
+        const event = this.#events[index];
+        if (event === undefined) return;
+        yield event;
       }
     } finally {
       if (!this.#settled) this.abort();
@@ -105,7 +100,7 @@ export class Reply<Value = undefined, Result = ReplyResult<Value>> implements Pr
   }
 
   #notify(): void {
-    this.#change?.resolve();
-    this.#change = undefined;
+    this.#change.resolve();
+    this.#change = defer();
   }
 }

@@ -1,8 +1,10 @@
 import { generateText, Output, stepCountIs, streamText, tool } from "ai";
 import { expect, test } from "vitest";
 import { z } from "zod";
+import { truncateHead } from "../../src";
 import { kvchat } from "../../src/adapters/ai-sdk";
-import { tinyEngine } from "../support/engines";
+import { scriptedEngine } from "../../src/testing";
+import { failsWith, tinyEngine } from "../support/engines";
 import { CALL, scriptedModel } from "../support/scripted-model";
 
 const tools = {
@@ -68,4 +70,17 @@ test("abort ends the turn, and images are refused", async () => {
   expect(engine.stats().usage.generatedTokens).toBeLessThan(5);
   const content = [{ type: "file", data: new Uint8Array(4), mediaType: "image/png" }];
   await expect(generateText({ model, messages: [{ role: "user", content }] })).rejects.toThrow("only text");
+});
+
+test("a long history is an error that names `window`, which lets it go on", async () => {
+  const engine = await tinyEngine({ contextSize: 128 });
+  const messages = Array.from({ length: 41 }, (_, n) => ({ role: n % 2 ? "assistant" : "user", content: `text ${n}` }));
+  const call = (settings) => generateText({ model: kvchat(engine, settings), messages, maxOutputTokens: 2 });
+  await expect(call({})).rejects.toEqual(failsWith("CONTEXT_OVERFLOW", /`window` option/));
+  expect((await call({ window: truncateHead() })).providerMetadata.kvchat.omittedMessages).toBeGreaterThan(30);
+});
+
+test("without a window, an engine that only estimates is left to judge what fits", async () => {
+  const model = kvchat(scriptedEngine(["ok"], { contextSize: 8 }));
+  expect((await generateText({ model, prompt: "word ".repeat(20) })).text).toBe("ok");
 });

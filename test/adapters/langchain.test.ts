@@ -1,9 +1,10 @@
+import { ContextOverflowError } from "@langchain/core/errors";
 import { AIMessage, HumanMessage, SystemMessage } from "@langchain/core/messages";
 import { RunnableWithMessageHistory } from "@langchain/core/runnables";
 import { tool } from "@langchain/core/tools";
 import { expect, test } from "vitest";
 import { z } from "zod";
-import { Conversation, memoryStore } from "../../src";
+import { Conversation, memoryStore, truncateHead } from "../../src";
 import { ChatKvchat, KvchatMessageHistory } from "../../src/adapters/langchain";
 import { scriptedEngine } from "../../src/testing";
 import { tinyEngine } from "../support/engines";
@@ -76,4 +77,13 @@ test("a call's settings leave a bound schema and owner in force", async () => {
   const model = new ChatKvchat({ engine }).withStructuredOutput(z.object({ ok: z.boolean() }));
   await model.withConfig({ owner: "u42" }).invoke("hi", { settings: { seed: 3 } });
   expect(engine.requests[0]).toMatchObject({ owner: "u42", schema: { type: "object" }, options: { seed: 3 } });
+});
+
+test("a long history is LangChain's overflow error, unless there is a window", async () => {
+  const engine = await tinyEngine({ contextSize: 128 });
+  const messages = Array.from({ length: 41 }, (_, n) => new (n % 2 ? AIMessage : HumanMessage)(`text ${n}`));
+  const error = await new ChatKvchat({ engine }).invoke(messages).catch((thrown) => thrown);
+  expect([ContextOverflowError.isInstance(error), error.code]).toEqual([true, "CONTEXT_OVERFLOW"]);
+  const model = new ChatKvchat({ engine, window: truncateHead(), settings: { maxTokens: 2 } });
+  expect((await model.invoke(messages)).response_metadata.omitted_messages).toBeGreaterThan(30);
 });

@@ -3,8 +3,9 @@ import { once } from "node:events";
 import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeEach, expect, onTestFinished, test, vi } from "vitest";
-import { loadEngine } from "../../src";
+import { Conversation, loadEngine, toOpenAIMessages } from "../../src";
 import { printable } from "../../src/cli/terminal";
+import { scriptedEngine } from "../../src/testing";
 import { temporaryFolder } from "../support/engines";
 import { cli, runNode } from "../support/processes";
 import { randomModel } from "../support/random-model";
@@ -94,6 +95,21 @@ test("/save, /load and inspect handle snapshots and plain messages", async () =>
   expect(await runNode([cli, "inspect", plain])).toMatchObject({ status: 1, stderr: expect.stringContaining("UTF-8") });
 });
 
+test("/load and inspect read an edited conversation's JSON as fromJSON does", async () => {
+  const edited = new Conversation(scriptedEngine(["Gone", "Here"]), { system: "be brief" });
+  await edited.send("Lose it");
+  await edited.edit(edited.messages[0].id, "Find it");
+  const [path, again] = [join(home, "whole.json"), join(home, "again.json")];
+  writeFileSync(path, JSON.stringify(edited));
+  expect((await runNode([cli, "inspect", path])).stdout).toMatch(
+    /Branches +2\nMessages +3\n\nsystem +be brief\nuser +Find it\nassistant +Here\n$/,
+  );
+  expect((await chat(`/load ${path}\n/stats\n/save ${again}\n`, "--no-history")).stderr).toContain(
+    "on this branch, of 2",
+  );
+  expect(JSON.parse(readFileSync(again, "utf8"))).toEqual(toOpenAIMessages(edited));
+});
+
 test("doctor describes the build, and an absent GPU says how to get it", async () => {
   const { stdout } = await runNode([cli, "doctor"]);
   expect(stdout).toMatch(/Binary .*kvchat.*\.node\nCPU variant .*Threads +\d+\nDevice /s);
@@ -106,6 +122,7 @@ test("doctor describes the build, and an absent GPU says how to get it", async (
 
 test.each([
   [["serve", "--model", "m", "--host", "0.0.0.0"], /needs API keys/],
+  [["serve", "--model", "m", "--window", "slide"], /"truncate" or "shift".* for --window/],
   [["chat", "--model", "m", "--resume"], /no past chat/],
   [["chat"], /--model/],
   [["chat", "--model", "none.gguf"], /does not exist/],

@@ -87,3 +87,13 @@ test("streams reasoning and calls, aborts, and names the endpoint's errors", asy
   await server.drain();
   await expect(chat.send("go")).rejects.toEqual(failsWith("REMOTE_FAILED"));
 });
+
+test("hidden reasoning takes no room in the window", async () => {
+  const usage = { prompt_tokens: 20, completion_tokens: 3002 };
+  const create = async () => [{ choices: [{ delta: { content: "Hello!" }, finish_reason: "stop" }], usage }];
+  const chat = new Conversation(openaiEngine({ chat: { completions: { create } } }, { model: "m", contextSize: 8192 }));
+  for (let turn = 0; turn < 6; turn++) {
+    expect(await chat.send("hi")).toMatchObject({ usage: { generatedTokens: 3002 }, window: { left: [], omitted: 0 } });
+  }
+  expect(chat.messages[1].tokens).toBe(2);
+});

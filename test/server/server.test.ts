@@ -3,9 +3,10 @@ import { once } from "node:events";
 import { request } from "node:http";
 import OpenAI from "openai";
 import { expect, onTestFinished, test, vi } from "vitest";
-import { memoryStore } from "../../src";
+import { memoryStore, truncateHead } from "../../src";
 import { startServer } from "../../src/server/server";
 import { cli } from "../support/processes";
+import { words } from "../support/random";
 import { randomModel } from "../support/random-model";
 import { CALL, scriptedModel } from "../support/scripted-model";
 
@@ -14,7 +15,7 @@ const hello = [{ role: "user", content: "hello" }];
 const endless = { model, messages: hello, logit_bias: { 2048: -100, 2049: -100 }, reasoning_effort: "none" };
 const weather = { name: "weather", parameters: { type: "object", properties: { city: { type: "string" } } } };
 
-async function serve(engineOptions = {}, apiKeys = []) {
+async function serve(engineOptions = {}, apiKeys = [], more = {}) {
   const scripted = await scriptedModel(engineOptions);
   const server = await startServer(scripted.engine, {
     host: "127.0.0.1",
@@ -22,6 +23,7 @@ async function serve(engineOptions = {}, apiKeys = []) {
     apiKeys,
     modelName: model,
     store: memoryStore(),
+    ...more,
   });
   onTestFinished(() => server.drain());
   const clientFor = (apiKey) => new OpenAI({ baseURL: `${server.url}/v1`, apiKey, maxRetries: 0 });
@@ -137,6 +139,73 @@ test("bad requests get OpenAI's errors, streamed or not", async () => {
   const broken = await fetch(`${url}/v1/chat/completions`, { method: "POST", body: "{" });
   expect([broken.status, await broken.json()]).toMatchObject([400, { error: { type: "invalid_request_error" } }]);
   expect((await fetch(`${url}/v1/nothing`)).status).toBe(404);
+});
+
+const small = { chatTemplate: "chatml", contextSize: 512 };
+const long = Array.from({ length: 41 }, (_, n) => ({ role: n % 2 ? "assistant" : "user", content: words(20, n) }));
+
+test("a history past the window is refused with the code that agents look for, and the way out", async () => {
+  const { client, url } = await serve(small);
+  const overflow = (advice) => ({ code: "context_length_exceeded", message: expect.stringMatching(advice) });
+  await expect(client.chat.completions.create({ model, messages: long })).rejects.toMatchObject({
+    status: 400,
+    ...overflow(/maximum context length is 512 tokens.*--window truncate/),
+  });
+  await expect(client.responses.create({ model, input: long })).rejects.toMatchObject(overflow(/truncation: "auto"/));
+  await expect(client.responses.stream({ model, input: long }).finalResponse()).rejects.toMatchObject(overflow(/auto/));
+  const body = JSON.stringify({ input: long, stream: true });
+  const events = (await (await fetch(`${url}/v1/responses`, { method: "POST", body })).text()).match(/(?<=data: ).*/g);
+  expect(JSON.parse(events.at(-1))).toMatchObject({ type: "response.failed", response: { error: overflow(/auto/) } });
+});
+
+test("with a window policy it goes on, says what it left out, and heeds truncation: disabled", async () => {
+  const { client } = await serve(small, [], { window: truncateHead() });
+  const request = { ...endless, messages: long, max_tokens: 3 };
+  const { omitted_messages: omitted, choices } = await client.chat.completions.create(request);
+  expect(omitted).toBeGreaterThan(20);
+  const messages = [...long, choices[0].message, ...hello];
+  const chunks = [];
+  const streamed = { ...request, messages, stream: true, stream_options: { include_usage: true } };
+  for await (const chunk of await client.chat.completions.create(streamed)) chunks.push(chunk);
+  const { prompt_tokens, prompt_tokens_details } = chunks.at(-1).usage;
+  expect([chunks.at(-2).omitted_messages, prompt_tokens - prompt_tokens_details.cached_tokens < 20]).toEqual([
+    omitted,
+    true,
+  ]);
+  expect((await client.responses.create({ model, input: long, max_output_tokens: 1 })).truncation).toBe("auto");
+  await expect(client.responses.create({ model, input: long, truncation: "disabled" })).rejects.toMatchObject({
+    status: 400,
+  });
+});
+
+test("a chain of responses passes the window warm, branches, and stores each message a bounded number of times", async () => {
+  const store = memoryStore();
+  const append = vi.spyOn(store, "append");
+  const { client, engine, watch } = await serve(small, [], { store });
+  const chain = [];
+  const next = (previous, input) =>
+    client.responses.create({
+      model,
+      input,
+      previous_response_id: previous?.id,
+      truncation: "auto",
+      max_output_tokens: 4,
+    });
+  for (let turn = 0; turn < 60; turn++) {
+    chain.push(await next(chain.at(-1), `#${turn}# ${words(15, turn)}`));
+    await engine.idle();
+  }
+  for (const { usage } of chain.slice(1))
+    expect(usage.input_tokens - usage.input_tokens_details.cached_tokens).toBeLessThan(40);
+  expect(chain.at(-1).omitted_messages).toBeGreaterThan(90);
+  const written = JSON.stringify(append.mock.calls);
+  expect([30, 45].map((turn) => written.split(`#${turn}#`).length - 1)).toEqual([2, 2]);
+
+  const marks = () => engine.tokenizer.decode(watch.draws.at(-1).tokens).match(/#\w+#/g).slice(-3);
+  await next(await next(chain[40], "#branch#"), "#leaf#");
+  expect(marks()).toEqual(["#40#", "#branch#", "#leaf#"]);
+  await next(chain.at(-1), "#trunk#");
+  expect(marks()).toEqual(["#58#", "#59#", "#trunk#"]);
 });
 
 test("on loopback, a foreign Host or Origin is refused", async () => {

@@ -65,7 +65,7 @@ export class LocalEngine implements Engine {
   readonly #scheduler: Scheduler;
   readonly #idleQueue: IdleQueue;
   readonly #turns = new Set<Promise<unknown>>();
-  readonly #usage = emptyUsage();
+  #usage = emptyUsage();
   #liveBytes = 0;
   #disposal: Promise<void> | undefined;
 
@@ -113,7 +113,7 @@ export class LocalEngine implements Engine {
     this.#turns.add(turn);
     try {
       const generation = await turn;
-      addUsage(this.#usage, generation.usage);
+      this.#usage = addUsage(this.#usage, generation.usage);
       return generation;
     } finally {
       this.#turns.delete(turn);

@@ -64,8 +64,8 @@ export class BlobFiles {
     await this.#budget.enforce(signal);
   }
 
-  readNote(home: Home, name: string, signal: AbortSignal): Promise<unknown> {
-    return this.#get(noteKey(folderOf(home), this.#model, name), (reader) => reader.json("A note"), signal);
+  readNote<T>(home: Home, name: string, signal: AbortSignal): Promise<T | undefined> {
+    return this.#get(noteKey(folderOf(home), this.#model, name), (reader) => reader.json<T>("A note"), signal);
   }
 
   async writeNote(home: Home, name: string, note: unknown, signal: AbortSignal): Promise<void> {

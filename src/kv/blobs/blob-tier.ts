@@ -68,12 +68,12 @@ export class BlobTier implements Blobs {
     });
   }
 
-  readNote(home: Home, name: string, signal: AbortSignal): Promise<unknown> {
-    return this.#deadlines.read(READ_TIMEOUT_MS.min, (own) => this.#files.readNote(home, name, own), signal);
+  readNote<T>(home: Home, name: string): Promise<T | undefined> {
+    return this.#deadlines.read(READ_TIMEOUT_MS.min, (own) => this.#files.readNote<T>(home, name, own));
   }
 
-  writeNote(home: Home, name: string, note: () => unknown): void {
-    this.#enqueue(home, name, (signal) => this.#files.writeNote(home, name, note(), signal));
+  writeNote(home: Home, name: string, note: object): void {
+    this.#enqueue(home, name, (signal) => this.#files.writeNote(home, name, note, signal));
   }
 
   /** A new turn means that the conversation goes on, as after `clear`. */

@@ -1,5 +1,5 @@
-import type { ReplyEvent } from "../../core/generation";
-import { defer, onAbort } from "../../core/lifetime";
+import type { Emit } from "../../core/generation";
+import { untilAborted } from "../../core/lifetime";
 import type { MessageInput } from "../../core/messages";
 import type { Tool, ToolContext } from "./tool";
 
@@ -11,23 +11,22 @@ export function resultText(result: unknown): string {
 export async function runCall(
   tools: readonly Tool[],
   context: ToolContext,
-  emit: (event: ReplyEvent) => void,
+  emit: Emit,
 ): Promise<MessageInput | undefined> {
   const { call, signal } = context;
   const tool = tools.find(({ name }) => name === call.name);
   if (tool && !tool.run) return undefined;
-  // A handler that ignores its signal must not hold up the abort.
-  const aborted = defer<never>();
-  const stopListening = onAbort(signal, () => aborted.reject(new Error("The call was aborted")));
   const attempt = async (): Promise<string> => {
     if (!tool?.run) throw new Error(`There is no tool named ${call.name}`);
-    return signal.aborted ? aborted.promise : resultText(await tool.run(context));
+    return resultText(await tool.run(context));
   };
-  const outcome = await Promise.race([aborted.promise, attempt()]).then(
+  const outcome = await untilAborted(signal, attempt).then(
     (content) => ({ content, isError: false }),
-    (error) => ({ content: `Error: ${error?.message ?? error}`, isError: true }),
+    (error) => ({
+      content: `Error: ${signal.aborted ? "The call was aborted" : (error?.message ?? error)}`,
+      isError: true,
+    }),
   );
-  stopListening();
   emit({ type: "toolResult", call, ...outcome });
   return { role: "tool", toolCallId: call.id, content: outcome.content };
 }

@@ -1,5 +1,6 @@
-import type { PromptMessage } from "../../core/messages";
-import type { HistoryView, Window } from "./policy";
+import type { Message, PromptMessage } from "../../core/messages";
+import type { HistoryView } from "./history-view";
+import type { Window } from "./policy";
 
 /** Moves `start` to a turn's first message, so that only whole turns leave and the current one stays. */
 export function snapToTurn(history: HistoryView, window: Window): Window {
@@ -9,32 +10,49 @@ export function snapToTurn(history: HistoryView, window: Window): Window {
 
 /** The indexes of the messages before `start` that stay because they, or their turns, are pinned. */
 export function pinnedBefore(history: HistoryView, start: number): Set<number> {
-  const indexes = history.pinned.filter((index) => index < start);
-  return new Set(
-    indexes
-      .flatMap((index) => (history.at(index)!.role === "system" ? [index] : turnAround(history, index)))
-      .sort(ascending),
-  );
+  const kept = (index: number): number[] =>
+    history.at(index)?.role === "system" ? [index] : turnAround(history, index);
+  const indexes = history.pinned.filter((index) => index < start).flatMap(kept);
+  return new Set(indexes.sort(ascending));
 }
 
-export function recalledIndexes(history: HistoryView, { start, recalled = [] }: Window): number[] {
+function recalledIndexes(history: HistoryView, { start, recalled = [] }: Window): number[] {
   const pinned = pinnedBefore(history, start);
   const turns = recalled.filter((index) => index < start).flatMap((index) => turnAround(history, index));
   // A greeting that no user message precedes would put two replies in a row.
-  const isAnswer = (index: number): boolean => history.at(history.turnStart(index))!.role === "user";
+  const isAnswer = (index: number): boolean => history.at(history.turnStart(index))?.role === "user";
   return [...new Set(turns)].filter((index) => !pinned.has(index) && isAnswer(index)).sort(ascending);
 }
 
 export function compose(history: HistoryView, window: Window, end: number = history.length): PromptMessage[] {
   const question = Math.min(end, Math.max(window.start, history.turnStart(history.length)));
-  const read = (indexes: Iterable<number>): PromptMessage[] => Array.from(indexes, (index) => history.at(index)!);
   return [
-    ...read(pinnedBefore(history, window.start)),
+    ...messagesAt(history, pinnedBefore(history, window.start)),
     ...(window.lead ?? []),
     ...history.slice(window.start, question),
-    ...read(recalledIndexes(history, window)),
+    ...messagesAt(history, recalledIndexes(history, window)),
     ...history.slice(question, end),
   ];
+}
+
+export interface Outside {
+  /** How many of the history's messages the model did not see. */
+  omitted: number;
+  /** The messages that have left the window since the last reply. The history keeps them. */
+  left: readonly Message[];
+  /** The messages brought back for this turn alone. */
+  recalled: readonly Message[];
+}
+
+export function outsideWindow(history: HistoryView, window: Window, lastReportedStart: number): Outside {
+  const pinned = pinnedBefore(history, window.start);
+  const recalled = messagesAt(history, recalledIndexes(history, window));
+  const left = history.slice(lastReportedStart, window.start).filter((_, i) => !pinned.has(lastReportedStart + i));
+  return { omitted: window.start - pinned.size - recalled.length, left, recalled };
+}
+
+function messagesAt(history: HistoryView, indexes: Iterable<number>): Message[] {
+  return [...indexes].flatMap((index) => history.at(index) ?? []);
 }
 
 function turnAround(history: HistoryView, index: number): number[] {

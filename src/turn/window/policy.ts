@@ -1,21 +1,9 @@
-import { expectArray, expectInteger, expectObject } from "../../core/expect";
+import { expectInteger, expectObject } from "../../core/expect";
 import type { GenerationOptions } from "../../core/generation-options";
 import { frozenJson, type Json } from "../../core/json";
-import { type Message, type PromptMessage, readMessageInput } from "../../core/messages";
+import { type PromptMessage, readMessageInput } from "../../core/messages";
 import { is } from "../../core/options";
-
-/** The current branch, with the turn under way. Reading it costs only what is read. */
-export interface HistoryView {
-  readonly length: number;
-  /** The indexes of pinned and system messages. */
-  readonly pinned: readonly number[];
-  at(index: number): Message | undefined;
-  slice(from: number, to?: number): Message[];
-  /** The index of the user message that begins the turn around `index`. */
-  turnStart(index: number): number;
-  /** The index of the next user message after `index`, or the length. */
-  turnEnd(index: number): number;
-}
+import type { HistoryView } from "./history-view";
 
 /** What the model sees: the system prompt, pinned turns, `lead`, then the history from `start` on. */
 export interface Window {
@@ -29,6 +17,18 @@ export interface Window {
   readonly data?: Json;
 }
 
+/** A window as it is kept between turns. */
+export interface SavedWindow extends Window {
+  /** The `start` that the last reply reported. */
+  readonly reported: number;
+}
+
+export const FIRST_WINDOW: SavedWindow = { start: 0, reported: 0 };
+
+export function savedWindow({ recalled: _forOneReply, ...lasting }: Window, reported: number): SavedWindow {
+  return { ...lasting, reported };
+}
+
 export interface WindowView {
   readonly history: HistoryView;
   /** The last choice on this branch. Returning it keeps the whole prefix cached. */
@@ -39,7 +39,7 @@ export interface WindowView {
   /** The call comes between turns, so that the next window can be evaluated in idle time. */
   readonly ahead: boolean;
   readonly signal: AbortSignal;
-  /** Lives as long as this `Conversation` object, for indexes and the like. */
+  /** Lasts from turn to turn, in this process, for indexes and the like. */
   readonly memo: Map<unknown, unknown>;
   /** The exact length of the window's prompt, with the system prompt, tools and template. */
   measure(window: Window): Promise<number>;
@@ -63,18 +63,17 @@ export interface WindowPolicy {
   select(view: WindowView): Window | Promise<Window>;
 }
 
+/** Leaves nothing out, and leaves it to the engine to refuse what does not fit: a remote one only estimates. */
+export const WHOLE_HISTORY: WindowPolicy = { select: () => ({ start: 0 }) };
+
 export const isPolicy = is.having<WindowPolicy>("select");
 
 export function readWindow(window: Window): Window {
   const { start, lead, recalled, data } = expectObject(window, "a window");
   return {
     start: expectInteger(start, "a window's start", 0),
-    ...(lead && {
-      lead: expectArray(lead, "a window's lead").map((message) => readMessageInput(message, "a lead message")),
-    }),
-    ...(recalled && {
-      recalled: expectArray(recalled, "recalled").map((index) => expectInteger(index, "a recalled index", 0)),
-    }),
+    ...(lead && { lead: is.list(readMessageInput)(lead, "a window's lead") }),
+    ...(recalled && { recalled: is.list(is.integer(0))(recalled, "recalled") }),
     ...(data !== undefined && { data: frozenJson(data, "a window's data") }),
   };
 }

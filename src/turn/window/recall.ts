@@ -2,7 +2,8 @@ import { expectFunction } from "../../core/expect";
 import { breather, Serial } from "../../core/lifetime";
 import { is, type Options, optional, readOptions } from "../../core/options";
 import { pinnedBefore, snapToTurn } from "./compose";
-import { type HistoryView, isPolicy, type WindowPolicy } from "./policy";
+import { type HistoryView, lastQuestion } from "./history-view";
+import { isPolicy, type WindowPolicy } from "./policy";
 import { type Embed, LexicalIndex, remembering, type SearchIndex, VectorIndex } from "./search";
 import { truncateHead } from "./truncate-head";
 
@@ -42,12 +43,12 @@ export function recall(options: RecallOptions = {}): WindowPolicy {
       const limit = Math.min(view.budget, (await view.measure(window)) + room);
       const passed = pinnedBefore(history, window.start);
       let tried = 0;
-      for (const index of await archive.search(history, history.at(history.turnStart(history.length))!.content)) {
+      for (const index of await archive.search(history, lastQuestion(history)?.content ?? "")) {
         const turn = history.turnStart(index);
         if (index >= window.start || passed.has(turn)) continue;
         passed.add(turn);
         const wider = { ...window, recalled: [...(window.recalled ?? []), turn] };
-        if (history.at(index)!.tokens <= room && (await view.measure(wider)) <= limit) window = wider;
+        if ((history.at(index)?.tokens ?? 0) <= room && (await view.measure(wider)) <= limit) window = wider;
         if (window.recalled?.length === maxTurns || ++tried >= maxTurns + MAX_TRIED) break;
       }
       return window;
@@ -59,7 +60,7 @@ export function recall(options: RecallOptions = {}): WindowPolicy {
 /** The messages that have left one conversation's window, on any branch, each indexed once. */
 class Archive {
   readonly #places: { id: string; index: number }[] = [];
-  readonly #known = new Set<string>();
+  readonly #known = new Set<string | undefined>();
   readonly #writes = new Serial();
 
   constructor(private readonly index: SearchIndex) {}
@@ -68,7 +69,7 @@ class Archive {
     return this.#writes.run(async () => {
       // A message's ancestors are always indexed before it.
       let from = end;
-      while (from > 0 && !this.#known.has(history.at(from - 1)!.id)) from--;
+      while (from > 0 && !this.#known.has(history.at(from - 1)?.id)) from--;
       for (const breathe = breather(); from < end && !signal.aborted; from += BATCH) {
         const messages = history.slice(from, Math.min(from + BATCH, end));
         await this.index.add(messages.map(({ content }) => content));
@@ -83,7 +84,7 @@ class Archive {
 
   /** Indexes in the current branch, best first. */
   async search(history: HistoryView, query: string): Promise<number[]> {
-    const places = (await this.index.search(query)).map((position) => this.#places[position]!);
+    const places = (await this.index.search(query)).flatMap((position) => this.#places[position] ?? []);
     return places.filter(({ id, index }) => history.at(index)?.id === id).map(({ index }) => index);
   }
 }

@@ -1,10 +1,13 @@
-import { isDeepStrictEqual } from "node:util";
 import type { Engine, PromptRequest } from "../../core/engine";
 import { contextOverflow, throwIfAborted } from "../../core/errors";
-import type { Message, PromptMessage } from "../../core/messages";
+import type { PromptMessage } from "../../core/messages";
 import type { Tool } from "../tools/tool";
-import { compose, pinnedBefore, recalledIndexes, snapToTurn } from "./compose";
-import { type HistoryView, readWindow, type Window, type WindowPolicy } from "./policy";
+import { compose, snapToTurn } from "./compose";
+import { type HistoryView, lastQuestion } from "./history-view";
+import { readWindow, WHOLE_HISTORY, type Window, type WindowPolicy } from "./policy";
+
+/** About the tokens that a template puts around a question. */
+const QUESTION_MARKUP = 16;
 
 /** What stays the same from one turn of a conversation to the next. */
 export interface Setting extends Omit<PromptRequest, "messages" | "draft"> {
@@ -14,19 +17,20 @@ export interface Setting extends Omit<PromptRequest, "messages" | "draft"> {
   readonly tools: readonly Tool[];
 }
 
-export function requestOf(
-  { engine: _engine, policy: _policy, memo: _memo, ...fixed }: Setting,
-  messages: readonly PromptMessage[],
-): PromptRequest {
+export function requestOf(setting: Setting, messages: readonly PromptMessage[]): PromptRequest {
+  const { engine: _engine, policy: _policy, memo: _memo, ...fixed } = setting;
   return { ...fixed, messages };
 }
 
 export interface Selection {
+  readonly history: HistoryView;
   readonly window: Window;
   readonly request: PromptRequest;
   readonly tokens: number;
-  changedFrom(other: Window): boolean;
 }
+
+/** `reserved` tokens of the reply are certain, and up to `maxTokens` more may follow. */
+type ReplyRoom = { reserved: number; maxTokens: number };
 
 /** Runs a policy over one state of a history, and holds its answer to the rules that every window keeps. */
 export class WindowSelector {
@@ -41,14 +45,11 @@ export class WindowSelector {
     private readonly ahead?: { background: boolean },
   ) {}
 
-  /** `reserved` tokens of the reply are certain, and up to `maxTokens` more may follow. */
-  async select(
-    previous: Window,
-    { reserved = 0, maxTokens }: { reserved?: number; maxTokens?: number },
-  ): Promise<Selection> {
+  async select(previous: Window, { reserved = 0, maxTokens }: Partial<ReplyRoom>): Promise<Selection> {
     const { contextSize } = this.setting.engine;
     const selection = await this.#choose(previous, contextSize - reserved - this.#headroom(maxTokens));
-    if (selection.tokens + reserved < contextSize || this.ahead) return selection;
+    if (selection.tokens + reserved < contextSize || this.ahead || this.setting.policy === WHOLE_HISTORY)
+      return selection;
     const alone = await this.setting.engine.measure(this.#request([{ role: "user", content: "" }]));
     if (alone >= contextSize) throw contextOverflow("The system prompt", alone, contextSize);
     const isShortest = selection.window.start === this.history.turnStart(this.history.length);
@@ -63,22 +64,14 @@ export class WindowSelector {
     return shorter.tokens < current.tokens ? shorter : undefined;
   }
 
-  report(window: Window, lastReportedStart: number): { left: Message[]; recalled: Message[] } {
-    const pinned = pinnedBefore(this.history, window.start);
-    return {
-      left: this.history.slice(lastReportedStart, window.start).filter((_, i) => !pinned.has(lastReportedStart + i)),
-      recalled: recalledIndexes(this.history, window).map((index) => this.history.at(index)!),
-    };
-  }
-
   /** Room for the reply; a longer one goes on after truncation. Between turns, for a question too. */
   #headroom(maxTokens: number | undefined): number {
     const { contextSize } = this.setting.engine;
     const usual = Math.min(512, Math.ceil(contextSize / 8));
     const reply = Math.min(maxTokens ?? usual, Math.ceil(contextSize / 4));
     if (!this.ahead) return reply;
-    const lastQuestion = this.history.at(this.history.turnStart(this.history.length))?.tokens ?? 0;
-    return reply + Math.min(usual, Math.ceil(1.5 * lastQuestion) + 16);
+    const likelyQuestion = 1.5 * (lastQuestion(this.history)?.tokens ?? 0) + QUESTION_MARKUP;
+    return reply + Math.min(usual, Math.ceil(likelyQuestion));
   }
 
   async #choose({ start, lead, data }: Window, budget: number): Promise<Selection> {
@@ -96,20 +89,15 @@ export class WindowSelector {
       compose: (window, end) => compose(history, snapToTurn(history, window), end),
       count: (messages) => engine.measure(this.#request(messages)),
       generate: async (messages, options) => {
-        const { text } = await engine.generate(
-          this.#request(messages),
-          { ...options, signal },
-          { ...this.ahead, direct: true },
-        );
+        const hooks = { ...this.ahead, direct: true };
+        const { text } = await engine.generate(this.#request(messages), { ...options, signal }, hooks);
         throwIfAborted(signal, "The turn");
         return text;
       },
     });
     const window = snapToTurn(history, readWindow(chosen));
     const request = this.#requestFor(window);
-    const lasting = ({ start, lead, data }: Window): unknown => [start, lead, data];
-    const changedFrom = (other: Window): boolean => !isDeepStrictEqual(lasting(window), lasting(other));
-    return { window, request, tokens: await engine.measure(request), changedFrom };
+    return { history, window, request, tokens: await engine.measure(request) };
   }
 
   #requestFor(window: Window): PromptRequest {
@@ -124,12 +112,6 @@ export class WindowSelector {
 
   /** For a policy's own questions to the model: the same prefix, and plain text for an answer. */
   #request(messages: readonly PromptMessage[]): PromptRequest {
-    return {
-      ...requestOf(this.setting, messages),
-      cacheKey: undefined,
-      toolChoice: "none",
-      schema: undefined,
-      reasoning: this.setting.reasoning,
-    };
+    return { ...requestOf(this.setting, messages), cacheKey: undefined, toolChoice: "none", schema: undefined };
   }
 }

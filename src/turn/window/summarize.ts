@@ -61,12 +61,8 @@ export function summarize(options: SummarizeOptions = {}): WindowPolicy {
     }
     const to = await firstWhere(ends, async (at) => (await view.count(ask(at))) + maxTokens < view.contextSize);
     // A turn too long to summarise is passed over.
-    if (to === undefined) return { ...window, start: ends.at(-1)! };
-    const summary = await view.generate(ask(to), {
-      maxTokens,
-      temperature: 0,
-      frequencyPenalty: 0.2,
-    });
+    if (to === undefined) return { ...window, start: history.turnEnd(window.start) };
+    const summary = await view.generate(ask(to), { maxTokens, temperature: 0, frequencyPenalty: 0.2 });
     return { start: to, lead: summary.trim() === "" ? window.lead : leadOf(summary.trim()) };
   }
 
@@ -95,7 +91,7 @@ export function summarize(options: SummarizeOptions = {}): WindowPolicy {
       const data = { summarized: done.start, inner: chosen.data };
       const whole = { ...chosen, lead: done.lead, data };
       if (done.lead === undefined || (await view.measure(whole)) <= view.budget) return whole;
-      return { ...chosen, lead: undefined, data: { ...data, withheld: done.lead[1]!.content } };
+      return { ...chosen, lead: undefined, data: { ...data, withheld: done.lead[1]?.content } };
     },
   };
 }

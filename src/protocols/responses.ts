@@ -1,0 +1,109 @@
+import { expectOneOf } from "../core/expect";
+import type { JsonObject } from "../core/json";
+import type { MessageInput, PromptMessage } from "../core/messages";
+import { is, optional } from "../core/options";
+import type { Completion } from "../turn/whole-history/complete";
+import type { WindowPolicy } from "../turn/window/policy";
+import { truncateHead } from "../turn/window/truncate-head";
+import { finishReasonOf } from "./messages";
+import { type Body, commonOptions, readBody, reasoningOf, schemaOf, unsupported } from "./parameters";
+import { newId, OutputItems, readInputItems } from "./response-items";
+import { type Send, secondsNow, type Translation } from "./translation";
+
+/** The responses before this one, and the way to store it after them. */
+export interface Chain {
+  history: readonly MessageInput[];
+  save(response: JsonObject & { id: string }, added: readonly PromptMessage[], isPastWindow: boolean): Promise<void>;
+}
+
+const KNOWN = ["input", "instructions", "previous_response_id", "max_output_tokens", "text", "reasoning", "truncation"];
+const DEFAULTS = { background: false, include: [], top_logprobs: 0 };
+/** A response repeats these parameters, or gives their defaults. */
+const ECHOED = {
+  instructions: null,
+  previous_response_id: null,
+  max_output_tokens: null,
+  temperature: null,
+  top_p: null,
+  metadata: {},
+  tools: [],
+  tool_choice: "auto",
+  parallel_tool_calls: true,
+  text: { format: { type: "text" } },
+};
+
+/** `policy` is the server's own. It serves `truncation: "auto"`, and requests that do not say. */
+export async function modelResponse(
+  given: unknown,
+  { modelName: model, window: policy }: { modelName: string; window?: WindowPolicy },
+  send: Send,
+  openChain: (previousId: unknown) => Promise<Chain>,
+): Promise<Translation> {
+  const body = readBody(given, KNOWN, DEFAULTS);
+  const { format, verbosity } = (body.text ?? {}) as Body;
+  if ((verbosity ?? "medium") !== "medium") throw unsupported("text.verbosity");
+  const truncation = expectOneOf(body.truncation ?? (policy ? "auto" : "disabled"), "truncation", ["auto", "disabled"]);
+  const chain = await openChain(body.previous_response_id);
+  const inputs = readInputItems(body.input ?? []);
+  const instructions = optional(is.string())(body.instructions as string, "instructions");
+  const system = instructions === undefined ? [] : [{ role: "system" as const, content: instructions }];
+  const started = {
+    ...Object.fromEntries(Object.entries(ECHOED).map(([name, usual]) => [name, (body[name] as JsonObject) ?? usual])),
+    ...{ id: newId("resp"), object: "response", created_at: secondsNow(), model, status: "in_progress" },
+    ...{ truncation, store: body.store !== false, error: null, incomplete_details: null, output: [] },
+  };
+
+  let sequence = 0;
+  const sendEvent = (type: string, fields: object): void =>
+    send({ type, sequence_number: sequence++, ...fields }, type);
+  const announce = (type: string, fields: object): void => {
+    if (!body.stream) return;
+    if (sequence === 0)
+      for (const name of ["created", "in_progress"]) sendEvent(`response.${name}`, { response: started });
+    sendEvent(type, fields);
+  };
+  const output = new OutputItems(announce);
+  return {
+    request: {
+      ...commonOptions(body),
+      messages: [...system, ...chain.history, ...inputs],
+      maxTokens: body.max_output_tokens as number,
+      schema: schemaOf(format, "text.format"),
+      reasoning: reasoningOf((body.reasoning as Body | undefined)?.effort, "reasoning.effort"),
+      window: truncation === "auto" ? (policy ?? truncateHead()) : undefined,
+    },
+    windowAdvice: 'send truncation: "auto"',
+    onEvent: (event) => output.add(event),
+    finish: async (completion) => {
+      output.close();
+      const result = { ...started, ...outcomeOf(completion), output: output.items };
+      const { role, content, reasoning, toolCalls, tokenIds } = completion.message;
+      const added = [...inputs, { role, content, reasoning, toolCalls, tokenIds }];
+      if (result.store) await chain.save(result, added, completion.window.omitted > 0);
+      announce(`response.${result.status}`, { response: result });
+      return body.stream ? undefined : result;
+    },
+    // OpenAI reports an overflow within the stream, and agents look for it there before they compact.
+    fail: ({ body: { error } }) => {
+      if (!body.stream || (sequence === 0 && error.code !== "context_length_exceeded")) return false;
+      announce("error", { code: error.code, message: error.message, param: error.param, error });
+      announce("response.failed", { response: { ...started, status: "failed", error } });
+      return true;
+    },
+  };
+}
+
+function outcomeOf({ usage, stopReason, window }: Completion): JsonObject & { status: string } {
+  const isCut = finishReasonOf(stopReason) === "length";
+  return {
+    status: isCut ? "incomplete" : "completed",
+    incomplete_details: isCut ? { reason: "max_output_tokens" } : null,
+    omitted_messages: window.omitted,
+    usage: {
+      input_tokens: usage.promptTokens,
+      input_tokens_details: { cached_tokens: usage.cachedTokens },
+      output_tokens: usage.generatedTokens,
+      total_tokens: usage.promptTokens + usage.generatedTokens,
+    },
+  };
+}

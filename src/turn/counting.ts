@@ -1,0 +1,42 @@
+import type { Engine } from "../core/engine";
+import type { Generation } from "../core/generation";
+import { createMessage, type Message, type MessageInput, type Timings } from "../core/messages";
+
+export async function measureMessage(engine: Engine, input: MessageInput): Promise<Message> {
+  return createMessage({ ...input, tokens: await countMessage(engine, input) });
+}
+
+export async function countMessage(
+  engine: Engine,
+  { content, reasoning, toolCalls = [] }: MessageInput,
+): Promise<number> {
+  let tokens = 0;
+  for (const text of [content, reasoning, ...toolCalls.map((call) => call.arguments)])
+    if (text) tokens += await engine.countTokens(text);
+  return tokens;
+}
+
+export async function replyMessage(engine: Engine, reply: Generation, timings: Timings): Promise<Message> {
+  const { text: content, reasoning, toolCalls, stopReason, usage, tokenIds } = reply;
+  const calls = toolCalls && { toolCalls: Object.freeze(toolCalls) };
+  const written = { role: "assistant" as const, content, ...(reasoning && { reasoning }), ...calls };
+  // An endpoint may report no usage, or count hidden reasoning, which is never sent back and so takes no room.
+  const tokens = tokenIds?.length ?? Math.min(usage.generatedTokens || Infinity, await countMessage(engine, written));
+  return createMessage({ ...written, tokens, stopReason, timings, tokenIds });
+}
+
+export function timingsOf(steps: readonly Generation[], startedAt: number): Timings {
+  const round = (value: number): number => Math.round(value * 10) / 10;
+  let [tokens, streamed] = [0, 0];
+  for (const { firstTokenAt = 0, lastTokenAt = 0, usage, stopReason } of steps) {
+    // The token that ends a reply takes a step too, though it is not counted as generated.
+    tokens += Math.max(0, usage.generatedTokens - (stopReason === "end" || stopReason === "toolCalls" ? 0 : 1));
+    streamed += lastTokenAt - firstTokenAt;
+  }
+  const firstTokenAt = steps[0]?.firstTokenAt;
+  return Object.freeze({
+    ...(firstTokenAt !== undefined && { firstTokenMs: round(firstTokenAt - startedAt) }),
+    totalMs: round(performance.now() - startedAt),
+    tokensPerSecond: streamed > 0 ? round((1000 * tokens) / streamed) : 0,
+  });
+}

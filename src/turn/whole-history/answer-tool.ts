@@ -1,0 +1,30 @@
+import type { Emit } from "../../core/generation";
+import type { ReplyResult } from "../reply";
+import type { ReplyOptions } from "../reply-options";
+import type { Schema } from "../tools/schema";
+import { type Tool, tool } from "../tools/tool";
+
+const NAME = "final_answer";
+
+type Asked = ReplyOptions<Schema | undefined> & { tools?: readonly Tool[] };
+type Result = ReplyResult<unknown>;
+
+/** A schema leaves no room for calls, so where a request has both, the answer is offered as one more tool. */
+export function withAnswerTool<Request extends Asked>(request: Request): Request {
+  const { schema, tools = [], toolChoice = "auto" } = request;
+  if (schema === undefined || tools.length === 0 || toolChoice === "none") return request;
+  if (toolChoice !== "auto") return { ...request, schema: undefined };
+  const answer = tool({ name: NAME, description: "Gives the final answer.", parameters: schema });
+  return { ...request, schema: undefined, tools: [...tools, answer], toolChoice: "required" };
+}
+
+/** Hands a call of that tool back as text, and emits the events that had to wait for the whole reply. */
+export function unwrapAnswer(result: Result, emit: Emit): Result {
+  const toolCalls = result.toolCalls.filter(({ name }) => name !== NAME);
+  const text = toolCalls.length > 0 ? "" : (result.toolCalls[0]?.arguments ?? "");
+  for (const call of toolCalls) emit({ type: "toolCall", call });
+  if (text) emit({ type: "text", text });
+  const { tokenIds } = result.message;
+  const message = { ...result.message, content: text, toolCalls: toolCalls[0] && toolCalls, tokenIds };
+  return { ...result, text, toolCalls, message, stopReason: text ? "end" : result.stopReason };
+}

@@ -1,0 +1,68 @@
+import type { Engine } from "../../core/engine";
+import { hasCode, KvchatError } from "../../core/errors";
+import { invalid } from "../../core/expect";
+import type { Emit } from "../../core/generation";
+import type { MessageInput } from "../../core/messages";
+import { isOwner } from "../../core/options";
+import { Reply, type ReplyResult } from "../reply";
+import { type ReplyOptions, readReplyOptions } from "../reply-options";
+import type { Schema } from "../tools/schema";
+import { readTools, type Tool } from "../tools/tool";
+import { runTurn } from "../turn";
+import { isPolicy, WHOLE_HISTORY, type WindowPolicy } from "../window/policy";
+import { unwrapAnswer, withAnswerTool } from "./answer-tool";
+import { WholeHistory } from "./whole-history";
+
+export interface CompletionSettings extends Omit<ReplyOptions, "maxSteps" | "toolChoice" | "schema" | "signal"> {
+  owner?: string;
+  /** Leaves out old messages when the history is too long, as for a `Conversation`. Default: `CONTEXT_OVERFLOW`. */
+  window?: WindowPolicy;
+  /** False allows one call a reply. */
+  parallelCalls?: boolean;
+}
+
+export interface CompletionRequest extends CompletionSettings, Omit<ReplyOptions<Schema | undefined>, "maxSteps"> {
+  /** The whole history, system messages included. */
+  messages: readonly MessageInput[];
+  tools?: readonly Tool[];
+}
+
+export type Completion = ReplyResult<unknown>;
+
+const WINDOW_ADVICE = "pass a policy such as truncateHead() as the `window` option";
+
+/** A turn for a caller that sends its whole history each time. `advice` says how that caller asks for a window. */
+export function complete(engine: Engine, request: CompletionRequest, advice = WINDOW_ADVICE): Reply<unknown> {
+  const explain = (cause: Error): never => {
+    if (!hasCode(cause, "CONTEXT_OVERFLOW")) throw cause;
+    // Agents that have only the message know an overflow by these words, which are OpenAI's.
+    const opening = `This model's maximum context length is ${engine.contextSize} tokens.`;
+    const wayOut = request.window ? "" : ` To leave out old messages instead, ${advice}.`;
+    throw new KvchatError("CONTEXT_OVERFLOW", `${opening} ${cause.message}${wayOut}`, { cause });
+  };
+  return new Reply((emit, signal) => goOn(engine, request, emit, signal).catch(explain));
+}
+
+async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, signal: AbortSignal): Promise<Completion> {
+  const startedAt = performance.now();
+  const { messages, tools: offered = [], owner, parallelCalls, window, ...rest } = withAnswerTool(request);
+  const isEmpty = messages.every(({ role }) => role === "system");
+  if (isEmpty) throw invalid("at least one that is not a system message", "messages", messages);
+  const [tools, policy] = [readTools(offered), isPolicy(window ?? WHOLE_HISTORY, "window")];
+  const options = readReplyOptions(rest, tools);
+  const system = messages[0]?.role === "system" ? messages[0].content : undefined;
+  const history = system === undefined ? messages : messages.slice(1);
+  const chat = await WholeHistory.recognise(engine, isOwner(owner, "owner"), history);
+
+  const { id, time, memo, window: before } = chat.carried;
+  const identity = { ...chat.home, time, shiftGroup: policy.kv === "shift" ? id : undefined };
+  const setting = { ...identity, ...options.prompt, engine, policy, memo, system, tools, parallelCalls };
+  const answersByTool = tools.length > (request.tools?.length ?? 0);
+  const heard: Emit = (event) => (!answersByTool || event.type === "reasoning") && emit(event);
+  const input = { history: chat.view, window: before, inputs: [], signal, emit: heard, startedAt };
+  // There is no schema to validate with, as these callers parse and check a reply's JSON themselves.
+  const outcome = await runTurn(setting, { ...options, ...input, schema: undefined });
+  const result = answersByTool ? unwrapAnswer(outcome.result, emit) : outcome.result;
+  await chat.remember(setting, result.message, outcome.window);
+  return result;
+}
