@@ -1,6 +1,10 @@
 export type { Behaviour } from "./conversation/behaviour";
-export type { SendOptions } from "./conversation/conversation";
-export { Conversation, type ConversationOptions, type CreateOptions } from "./conversation/conversation";
+export {
+  Conversation,
+  type ConversationOptions,
+  type CreateOptions,
+  type SendOptions,
+} from "./conversation/conversation";
 export type { Branch } from "./conversation/history";
 export type { StoreLocation } from "./conversation/journal";
 export type { ToolAnswer } from "./conversation/placement";

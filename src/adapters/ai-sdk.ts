@@ -1,25 +1,14 @@
-import type {
-  LanguageModelV3,
-  LanguageModelV3CallOptions,
-  LanguageModelV3Content,
-  LanguageModelV3GenerateResult,
-  LanguageModelV3Message,
-  LanguageModelV3StreamPart,
-  LanguageModelV3ToolResultOutput,
-} from "@ai-sdk/provider";
+import type * as sdk from "@ai-sdk/provider";
 import type { ToolCall } from "../core/calls";
 import { type Engine, expectEngine } from "../core/engine";
 import type { JsonObject } from "../core/json";
 import { toOpenAICall } from "../core/openai-shape";
 import { finishReasonOf, fromOpenAITools, readOpenAIMessages } from "../protocols/messages";
-import type { Reply } from "../turn/reply";
+import type { Reply, ReplyResult } from "../turn/reply";
 import { resultText } from "../turn/tools/run-calls";
-import {
-  type Completion,
-  type CompletionRequest,
-  type CompletionSettings,
-  complete,
-} from "../turn/whole-history/complete";
+import { type CompletionRequest, type CompletionSettings, complete } from "../turn/whole-history/complete";
+
+type Part = sdk.LanguageModelV3StreamPart;
 
 /**
  * An engine as a language model for Vercel's AI SDK. `settings` are defaults for every call, and
@@ -28,7 +17,7 @@ import {
  * @example
  * const { text } = await generateText({ model: kvchat(engine), prompt: "Hello" });
  */
-export function kvchat(engine: Engine, settings: CompletionSettings = {}): LanguageModelV3 {
+export function kvchat(engine: Engine, settings: CompletionSettings = {}): sdk.LanguageModelV3 {
   expectEngine(engine);
   return {
     specificationVersion: "v3",
@@ -40,7 +29,7 @@ export function kvchat(engine: Engine, settings: CompletionSettings = {}): Langu
       const completion = await complete(engine, toRequest(call, settings));
       call.abortSignal?.throwIfAborted();
       const { text, reasoning, toolCalls } = completion;
-      const content: LanguageModelV3Content[] = toolCalls.map(toCallPart);
+      const content: sdk.LanguageModelV3Content[] = toolCalls.map(toCallPart);
       if (text) content.unshift({ type: "text", text });
       if (reasoning) content.unshift({ type: "reasoning", text: reasoning });
       return { content, ...outcomeOf(completion), warnings: [] };
@@ -49,7 +38,7 @@ export function kvchat(engine: Engine, settings: CompletionSettings = {}): Langu
     async doStream(call) {
       const reply = complete(engine, toRequest(call, settings));
       const parts = streamParts(reply, call.abortSignal);
-      const stream = new ReadableStream<LanguageModelV3StreamPart>({
+      const stream = new ReadableStream<Part>({
         async pull(controller) {
           const { done, value } = await parts.next();
           if (done) controller.close();
@@ -63,10 +52,7 @@ export function kvchat(engine: Engine, settings: CompletionSettings = {}): Langu
   };
 }
 
-async function* streamParts(
-  reply: Reply<unknown>,
-  signal: AbortSignal | undefined,
-): AsyncGenerator<LanguageModelV3StreamPart> {
+async function* streamParts(reply: Reply<unknown>, signal?: AbortSignal): AsyncGenerator<Part> {
   yield { type: "stream-start", warnings: [] };
   let open: "text" | "reasoning" | undefined;
   let block = 0;
@@ -90,7 +76,7 @@ async function* streamParts(
   yield { type: "finish", ...outcomeOf(await reply) };
 }
 
-function toRequest(call: LanguageModelV3CallOptions, settings: CompletionSettings): CompletionRequest {
+function toRequest(call: sdk.LanguageModelV3CallOptions, settings: CompletionSettings): CompletionRequest {
   const { temperature, topP, topK, seed, presencePenalty, frequencyPenalty, responseFormat: format, toolChoice } = call;
   const sampling = { temperature, topP, topK, seed, presencePenalty, frequencyPenalty };
   const given = { ...sampling, maxTokens: call.maxOutputTokens, stop: call.stopSequences };
@@ -99,23 +85,17 @@ function toRequest(call: LanguageModelV3CallOptions, settings: CompletionSetting
     ...call.providerOptions?.kvchat,
     ...Object.fromEntries(Object.entries(given).filter(([, value]) => value !== undefined)),
     messages: readOpenAIMessages(call.prompt.flatMap(toOpenAIShape)),
-    tools: fromOpenAITools(
-      call.tools?.map((each) => ({ ...each, parameters: "inputSchema" in each ? each.inputSchema : undefined })),
-    ),
+    tools: fromOpenAITools(call.tools?.map((t) => (t.type === "function" ? { ...t, parameters: t.inputSchema } : t))),
     toolChoice: toolChoice?.type === "tool" ? { name: toolChoice.toolName } : toolChoice?.type,
     schema: format?.type === "json" ? ((format.schema as JsonObject | undefined) ?? { type: "object" }) : undefined,
     signal: call.abortSignal,
   };
 }
 
-function toOpenAIShape(message: LanguageModelV3Message): unknown[] {
+function toOpenAIShape(message: sdk.LanguageModelV3Message): unknown[] {
   if (message.role === "tool") {
     const results = message.content.filter((part) => part.type === "tool-result");
-    return results.map(({ toolCallId, output }) => ({
-      role: "tool",
-      tool_call_id: toolCallId,
-      content: outputText(output),
-    }));
+    return results.map((part) => ({ role: "tool", tool_call_id: part.toolCallId, content: outputText(part.output) }));
   }
   if (message.role !== "assistant") return [message];
   const calls = message.content.filter((part) => part.type === "tool-call");
@@ -131,18 +111,18 @@ function toOpenAIShape(message: LanguageModelV3Message): unknown[] {
   ];
 }
 
-function outputText(output: LanguageModelV3ToolResultOutput): unknown {
+function outputText(output: sdk.LanguageModelV3ToolResultOutput): unknown {
   if (output.type === "execution-denied") return output.reason ?? "The call was denied";
   return output.type === "content" ? output.value : resultText(output.value);
 }
 
-function toCallPart({ id, name, arguments: input }: ToolCall): LanguageModelV3Content & { type: "tool-call" } {
+function toCallPart({ id, name, arguments: input }: ToolCall): sdk.LanguageModelV3ToolCall {
   return { type: "tool-call", toolCallId: id, toolName: name, input };
 }
 
-type Outcome = Pick<LanguageModelV3GenerateResult, "usage" | "finishReason" | "providerMetadata">;
+type Outcome = Pick<sdk.LanguageModelV3GenerateResult, "usage" | "finishReason" | "providerMetadata">;
 
-function outcomeOf({ usage, stopReason, window }: Completion): Outcome {
+function outcomeOf({ usage, stopReason, window }: ReplyResult<unknown>): Outcome {
   const { promptTokens: total, cachedTokens: cacheRead } = usage;
   const reason = finishReasonOf(stopReason);
   return {

@@ -51,6 +51,7 @@ export interface ChatKvchatCallOptions extends BaseChatModelCallOptions {
 
 // biome-ignore lint/suspicious/noExplicitAny: LangChain's own signature.
 type Fields = Record<string, any>;
+type Call = ChatKvchat["ParsedCallOptions"];
 type Structured<Output> = Runnable<BaseLanguageModelInput, Output>;
 
 const ROLES: Record<string, string> = { human: "user", ai: "assistant" };
@@ -93,10 +94,9 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
   ): Structured<{ raw: BaseMessage; parsed: Output }>;
   override withStructuredOutput(schema: Fields, config?: StructuredOutputMethodOptions<boolean>): Structured<unknown> {
     const standard = schema["~standard"];
+    const jsonSchema = { input: () => toJsonSchema(schema) };
     const compiled = compileSchema(
-      standard
-        ? { "~standard": { ...standard, jsonSchema: { input: () => toJsonSchema(schema) } } }
-        : (schema as Schema),
+      (standard ? { "~standard": { ...standard, jsonSchema } } : schema) as Schema,
       "schema",
     );
     const parse = async (raw: BaseMessage): Promise<unknown> =>
@@ -106,11 +106,7 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
     return this.withConfig({ schema: compiled.json }).pipe(RunnableLambda.from(parse));
   }
 
-  async _generate(
-    messages: BaseMessage[],
-    options: this["ParsedCallOptions"],
-    runManager?: CallbackManagerForLLMRun,
-  ): Promise<ChatResult> {
+  async _generate(messages: BaseMessage[], options: Call, runManager?: CallbackManagerForLLMRun): Promise<ChatResult> {
     let whole: ChatGenerationChunk | undefined;
     for await (const chunk of this._streamResponseChunks(messages, options, runManager))
       whole = whole?.concat(chunk) ?? chunk;
@@ -228,11 +224,8 @@ function fromMessage({ role, content, reasoning, toolCalls = [], toolCallId = ""
   if (role === "tool") return new ToolMessage({ content, tool_call_id: toolCallId });
   if (role !== "assistant") return role === "user" ? new HumanMessage(content) : new SystemMessage(content);
   const calls = toolCalls.map(({ id, name, arguments: text }) => ({ id, name, args: JSON.parse(text) }));
-  return new AIMessage({
-    content,
-    tool_calls: calls,
-    additional_kwargs: reasoning ? { reasoning_content: reasoning } : {},
-  });
+  const additional_kwargs = reasoning ? { reasoning_content: reasoning } : {};
+  return new AIMessage({ content, tool_calls: calls, additional_kwargs });
 }
 
 function toolChoiceOf(choice: unknown): ToolChoice | undefined {

@@ -1,6 +1,6 @@
 import { join } from "node:path";
 import { parseArgs } from "node:util";
-import { expectOneOf } from "../core/expect";
+import { expectOneOf } from "../core/checks";
 import { compileAddon, GPU_BUILDS } from "../llama/build/compile";
 import { requireToolchain } from "../llama/build/toolchain";
 import { GPUS, packageRoot } from "../llama/devices";
@@ -12,10 +12,8 @@ Compiles the addon for this machine from the source in the package, with no netw
 It then takes the place of the prebuilt binary. --define passes a setting to CMake.`;
 
 export async function run(args: string[]): Promise<void> {
-  const { values } = parseArgs({
-    args,
-    options: { gpu: { type: "string" }, define: { type: "string", multiple: true } },
-  });
+  const options = { gpu: { type: "string" }, define: { type: "string", multiple: true } } as const;
+  const { values } = parseArgs({ args, options });
   const gpu = values.gpu === undefined ? undefined : expectOneOf(values.gpu.toLowerCase(), "--gpu", GPUS);
   requireToolchain(gpu && GPU_BUILDS[gpu].tools);
   const chosen = gpu ?? (process.platform === "darwin" ? "metal" : undefined);

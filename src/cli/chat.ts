@@ -1,8 +1,8 @@
 import { join } from "node:path";
 import { parseArgs } from "node:util";
 import { Conversation } from "../conversation/conversation";
+import { invalid } from "../core/checks";
 import { KvchatError } from "../core/errors";
-import { invalid } from "../core/expect";
 import { readGenerationOptions } from "../core/generation-options";
 import { engineFlags, loadEngineFromFlags } from "./engine-flags";
 import { describeFlags, numberFlag, POLICY_NAMES, text, toggle, windowFlag } from "./flags";
@@ -39,10 +39,8 @@ export async function run(args: string[]): Promise<void> {
   if (positionals.length > (values.resume ? 1 : 0))
     throw invalid("only options (--help lists them)", "chat", positionals.at(-1));
   if (values.list) return console.log(printable(await describePastChats(chatStore())));
-  const behaviour = {
-    window: windowFlag(values.window ?? "truncate"),
-    reasoning: values["no-reasoning"] ? false : undefined,
-  };
+  const window = windowFlag(values.window ?? "truncate");
+  const behaviour = { window, ...(values["no-reasoning"] && { reasoning: false }) };
   const options = {
     temperature: numberFlag(values, "temperature"),
     maxTokens: numberFlag(values, "max-tokens"),
@@ -57,17 +55,14 @@ export async function run(args: string[]): Promise<void> {
   if (values.resume && id === undefined) throw new KvchatError("NOT_FOUND", "There is no past chat to resume");
 
   const store = values["no-history"] ? undefined : chatStore();
-  const engine = await loadEngineFromFlags(
-    values,
-    store && { cache: { dir: join(dataFolder(), "kv"), diskBytes: KV_BYTES } },
-  );
+  const cache = store && { dir: join(dataFolder(), "kv"), diskBytes: KV_BYTES };
+  const engine = await loadEngineFromFlags(values, { cache });
   try {
     let chat = new Conversation(engine, { system: values.system, ...behaviour });
     if (id !== undefined) {
       chat = await Conversation.open(engine, { store: chatStore(), id, ...behaviour });
-      note(
-        `Resumed ${id}: ${chat.messages.length} messages, the last "${preview(chat.messages.at(-1)?.content ?? "")}"`,
-      );
+      const last = preview(chat.messages.at(-1)?.content ?? "");
+      note(`Resumed ${id}: ${chat.messages.length} messages, the last "${last}"`);
     }
     await converse(new Session({ engine, options, behaviour, store }, store ? chat : chat.fork(), id !== undefined));
   } finally {

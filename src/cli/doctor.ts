@@ -11,22 +11,17 @@ const OURS = "kvchat's kernel";
 
 export async function run(args: string[]): Promise<void> {
   parseArgs({ args });
-  printFields([
-    ["Platform", `${platformName()}, Node ${process.versions.node}`],
-    ["Binary", addonPath()],
-  ]);
+  printFields({ Platform: `${platformName()}, Node ${process.versions.node}`, Binary: addonPath() });
   const { features, attentionKernel, matrixKernel } = cpuSupport();
   const { sharedObjects } = process.report.getReport() as { sharedObjects: string[] };
   const variant = sharedObjects.map((path) => /ggml-cpu-(.+)\.\w+$/.exec(basename(path))?.[1]).find(Boolean);
-  printFields([
-    ["CPU variant", variant ?? "built for this machine"],
-    ["Features", features.join(" ")],
-    ["Attention", attentionKernel ? OURS : "llama.cpp's own (the kernel needs AVX2 or NEON)"],
-    ["Matrices", matrixKernel ? OURS : "llama.cpp's own (the kernel is for AVX2 or later, without AMX)"],
-    ["Threads", String(defaultThreads())],
-    ...devices().map(({ backend, description, freeBytes }): [string, string] => [
-      "Device",
-      `${backend}: ${description}, ${megabytes(freeBytes)} free`,
-    ]),
-  ]);
+  printFields({
+    "CPU variant": variant ?? "built for this machine",
+    Features: features.join(" "),
+    Attention: attentionKernel ? OURS : "llama.cpp's own (the kernel needs AVX2 or NEON)",
+    Matrices: matrixKernel ? OURS : "llama.cpp's own (the kernel is for AVX2 or later, without AMX)",
+    Threads: String(defaultThreads()),
+  });
+  for (const { backend, description, freeBytes } of devices())
+    printFields({ Device: `${backend}: ${description}, ${megabytes(freeBytes)} free` });
 }

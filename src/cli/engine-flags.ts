@@ -24,9 +24,8 @@ export const engineFlags = {
 type EngineValues = ReturnType<typeof parseArgs<{ options: typeof engineFlags }>>["values"];
 
 export function loadEngineFromFlags(values: EngineValues, more: EngineOptions = {}): Promise<LocalEngine> {
-  if (values.model === undefined) {
+  if (values.model === undefined)
     throw new KvchatError("INVALID_ARGUMENT", "Name a model with --model: a GGUF file, or hf:owner/repo[:quant]");
-  }
   const dir = values["cache-dir"];
   return loadEngine(values.model, {
     contextSize: numberFlag(values, "context-size"),

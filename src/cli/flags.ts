@@ -1,4 +1,4 @@
-import { expectOneOf, invalid } from "../core/expect";
+import { expectOneOf, invalid } from "../core/checks";
 import type { WindowPolicy } from "../turn/window/policy";
 import { recall } from "../turn/window/recall";
 import { summarize } from "../turn/window/summarize";

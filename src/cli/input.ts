@@ -23,12 +23,8 @@ export class Input {
 
   constructor({ onDraft, onInterrupt }: InputListeners) {
     const terminal = this.interactive;
-    this.#lines = createInterface({
-      input: process.stdin,
-      output: terminal ? process.stderr : undefined,
-      terminal,
-      crlfDelay: Infinity,
-    });
+    const output = terminal ? process.stderr : undefined;
+    this.#lines = createInterface({ input: process.stdin, output, terminal, crlfDelay: Infinity });
     this.#typed = this.#lines[Symbol.asyncIterator]();
     this.#lines.on("line", () => this.#pasted.push(this.#pasting));
     this.#lines.on("close", () => {

@@ -14,8 +14,8 @@ export const usage = `Usage: kvchat inspect FILE [--json]
 Checks and describes a snapshot or a file of messages, without a model.
 --json prints the messages as an OpenAI-style array instead.`;
 
-type Field = [name: string, value: string];
-type Description = { system?: string; messages: readonly PromptMessage[]; fields: Field[] };
+type Fields = Record<string, string>;
+type Description = { system?: string; messages: readonly PromptMessage[]; fields: Fields };
 
 export async function run(args: string[]): Promise<void> {
   const { values, positionals } = parseArgs({ args, options: { json: { type: "boolean" } }, allowPositionals: true });
@@ -26,7 +26,7 @@ export async function run(args: string[]): Promise<void> {
   // JSON leaves these control characters as they are, and a terminal would obey them.
   const escaped = (control: string): string => `\\u00${control.charCodeAt(0).toString(16)}`;
   if (values.json) return console.log(JSON.stringify(messages, null, 2).replace(/[\x7f-\x9f]/g, escaped));
-  printFields([...description.fields, ["Messages", String(messages.length)]]);
+  printFields({ ...description.fields, Messages: String(messages.length) });
   console.log(printable(messages.map(({ role, content }) => `\n${role.padEnd(13)}${preview(content)}`).join("")));
 }
 
@@ -36,20 +36,20 @@ async function describeFile(path: string): Promise<Description> {
     const { conversation, kv } = await readSnapshot(path);
     return describe("kvchat snapshot", await Transcript.fromRecords([conversation], path), describeKv(kv));
   }
-  if (isSavedConversation(document)) return describe("kvchat conversation", Transcript.fromJSON(document), []);
-  return { messages: fromOpenAIMessages(document), fields: [["Format", "OpenAI-style messages"]] };
+  if (isSavedConversation(document)) return describe("kvchat conversation", Transcript.fromJSON(document), {});
+  return { messages: fromOpenAIMessages(document), fields: { Format: "OpenAI-style messages" } };
 }
 
-function describe(format: string, { id, owner, createdAt, system, history }: Transcript, more: Field[]): Description {
+function describe(format: string, { id, owner, createdAt, system, history }: Transcript, more: Fields): Description {
   const [created, branches] = [new Date(createdAt).toISOString(), String(history.branches().length)];
   const fields = { Format: format, Id: id, Owner: owner ?? "none", Created: created, Branches: branches };
-  return { system, messages: history.messages, fields: [...Object.entries(fields), ...more] };
+  return { system, messages: history.messages, fields: { ...fields, ...more } };
 }
 
-function describeKv(kv: SavedKv | string): Field[] {
-  if (typeof kv === "string") return [["KV state", `unusable: ${kv}`]];
+function describeKv(kv: SavedKv | string): Fields {
+  if (typeof kv === "string") return { "KV state": `unusable: ${kv}` };
   const tokens = kv.segments.reduce((sum, segment) => sum + segment.tokens.length, 0);
   const bytes = [...kv.segments, ...kv.checkpoints].reduce((sum, { data }) => sum + data.length, 0);
   const { kvType, weights } = kv.fingerprint;
-  return Object.entries({ "KV state": `${tokens} tokens, ${megabytes(bytes)}, ${kvType}`, Weights: weights });
+  return { "KV state": `${tokens} tokens, ${megabytes(bytes)}, ${kvType}`, Weights: weights };
 }

@@ -23,9 +23,8 @@ function overview(): string {
 
 async function main([name = "--help", ...args]: string[]): Promise<void> {
   if (name === "--help" || name === "-h") return console.log(overview());
-  if (!Object.hasOwn(commands, name))
-    throw new KvchatError("INVALID_ARGUMENT", `Unknown command "${name}".\n${overview()}`);
-  const command = await commands[name]!.load();
+  const command = Object.hasOwn(commands, name) && (await commands[name]?.load());
+  if (!command) throw new KvchatError("INVALID_ARGUMENT", `Unknown command "${name}".\n${overview()}`);
   if (args.includes("--help") || args.includes("-h")) return console.log(command.usage);
   await command.run(args);
 }

@@ -22,10 +22,8 @@ export async function describePastChats(store: Store): Promise<string> {
   for (const { id, updatedAt } of (await store.list({ limit: SHOWN })).conversations) {
     const opening = await new Journal({ store, id })
       .read((records) => Transcript.fromRecords(records, id))
-      .then(
-        ({ history }) => history.messages[0]?.content ?? "",
-        (error) => error.message,
-      );
+      .then(({ history }) => history.messages[0]?.content ?? "")
+      .catch((error) => error.message);
     lines.push(`${id}  ${new Date(updatedAt).toLocaleString("sv").slice(0, 16)}  ${preview(opening)}`);
   }
   return lines.join("\n") || "No past chats";

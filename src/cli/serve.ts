@@ -1,6 +1,6 @@
 import { basename } from "node:path";
 import { parseArgs } from "node:util";
-import { expectInteger } from "../core/expect";
+import { expectInteger } from "../core/checks";
 import { defer } from "../core/lifetime";
 import { requireSafeAddress, startServer } from "../server/server";
 import { fileStore } from "../stores/file";

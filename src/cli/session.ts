@@ -21,26 +21,17 @@ const STOP_NOTES = { maxTokens: "reached --max-tokens", contextFull: "filled the
 /** One sitting at the terminal: the current conversation, and the reply that is being printed. */
 export class Session {
   ended = false;
-  #chat: Conversation;
-  #isStored: boolean;
   #reply: Reply | undefined;
 
   constructor(
     readonly settings: SessionSettings,
-    chat: Conversation,
-    isStored: boolean,
-  ) {
-    this.#chat = chat;
-    this.#isStored = isStored;
-  }
-
-  get chat(): Conversation {
-    return this.#chat;
-  }
+    public chat: Conversation,
+    private isStored: boolean,
+  ) {}
 
   switchTo(chat: Conversation): void {
-    this.#chat = chat;
-    this.#isStored = false;
+    this.chat = chat;
+    this.isStored = false;
     this.prefill("");
   }
 
@@ -52,22 +43,18 @@ export class Session {
 
   /** A draft that cannot be evaluated is reported when it is sent. */
   prefill(draft: string): void {
-    this.#chat.prefill(draft).catch(() => {});
+    this.chat.prefill(draft).catch(() => {});
   }
 
   async show(ask: (chat: Conversation, options: GenerationOptions) => Reply): Promise<void> {
     const { engine, store, behaviour, options } = this.settings;
     // A chat is stored from its first turn on, so that opening and leaving adds nothing to the list.
-    if (store && !this.#isStored) {
-      this.#chat = await Conversation.create(engine, {
-        store,
-        id: randomBytes(4).toString("hex"),
-        from: this.#chat,
-        ...behaviour,
-      });
-      this.#isStored = true;
+    if (store && !this.isStored) {
+      const id = randomBytes(4).toString("hex");
+      this.chat = await Conversation.create(engine, { store, id, from: this.chat, ...behaviour });
+      this.isStored = true;
     }
-    this.#reply = ask(this.#chat, options);
+    this.#reply = ask(this.chat, options);
     try {
       let previous: string | undefined;
       for await (const event of this.#reply.events()) {
@@ -80,7 +67,7 @@ export class Session {
       note(describe(await this.#reply));
     } catch (error) {
       if (!hasCode(error, "CONFLICT")) throw error;
-      await this.#chat.reload();
+      await this.chat.reload();
       note("\nThis chat went on in another window, so that turn was not kept. It is now up to date; send again.");
     } finally {
       this.#reply = undefined;

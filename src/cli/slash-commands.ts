@@ -54,9 +54,8 @@ const commands: Record<string, SlashCommand> = {
     async run(session, path) {
       const chat = await loadChatFile(session.settings.engine, typedPath(path), session.settings.behaviour);
       session.switchTo(chat);
-      note(
-        `Loaded ${chat.messages.length} messages${chat.coldReason ? `. ${chat.coldReason}, so they are evaluated again` : ""}`,
-      );
+      const warning = chat.coldReason ? `. ${chat.coldReason}, so they are evaluated again` : "";
+      note(`Loaded ${chat.messages.length} messages${warning}`);
     },
   },
   chats: { summary: "List past chats, for --resume", run: async () => note(await describePastChats(chatStore())) },
@@ -65,9 +64,8 @@ const commands: Record<string, SlashCommand> = {
     run({ settings: { engine }, chat }) {
       const { usage, bytes } = engine.stats();
       note(`${chat.messages.length} messages on this branch, of ${chat.branches().length}`);
-      note(
-        `${usage.cachedTokens} tokens reused, ${usage.evaluatedTokens} evaluated, ${usage.generatedTokens} generated`,
-      );
+      const { cachedTokens, evaluatedTokens, generatedTokens } = usage;
+      note(`${cachedTokens} tokens reused, ${evaluatedTokens} evaluated, ${generatedTokens} generated`);
       note(`KV state: ${megabytes(bytes.live)} live, ${megabytes(bytes.memory)} in the RAM tier`);
     },
   },
@@ -93,9 +91,8 @@ export async function handleLine(session: Session, line: string): Promise<void> 
   if (typed === undefined)
     return session.show((chat, options) => chat.send(line.replace(/^\/(?=\/[a-z])/i, ""), options));
   const name = typed.toLowerCase();
-  if (!Object.hasOwn(commands, name))
-    throw new KvchatError("INVALID_ARGUMENT", `Unknown command /${typed}; /help lists them`);
-  const command = commands[name]!;
+  const command = Object.hasOwn(commands, name) && commands[name];
+  if (!command) throw new KvchatError("INVALID_ARGUMENT", `Unknown command /${typed}; /help lists them`);
   if (command.argument && argument === "")
     throw new KvchatError("INVALID_ARGUMENT", `Usage: /${name} ${command.argument}`);
   await command.run(session, argument);

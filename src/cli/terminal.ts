@@ -15,8 +15,8 @@ export function dim(text: string): string {
   return process.stderr.isTTY && process.stderr.hasColors() ? styleText("dim", printable(text)) : printable(text);
 }
 
-export function printFields(fields: readonly [name: string, value: string][]): void {
-  for (const [name, value] of fields) console.log(printable(name.padEnd(13) + value));
+export function printFields(fields: Record<string, string>): void {
+  for (const [name, value] of Object.entries(fields)) console.log(printable(name.padEnd(13) + value));
 }
 
 export function preview(text: string): string {

@@ -1,5 +1,5 @@
+import { is, type Options, optional, readOptions } from "../core/checks";
 import { type Engine, expectEngine } from "../core/engine";
-import { is, type Options, optional, readOptions } from "../core/options";
 import { readTools } from "../turn/tools/tool";
 import { isPolicy } from "../turn/window/policy";
 import type { Setting } from "../turn/window/selector";
@@ -17,24 +17,10 @@ export const behaviourOptions = {
 /** What is not saved with a conversation, and so is given again when it is opened. */
 export interface Behaviour extends Options<typeof behaviourOptions> {}
 
-export function settingFor(
-  engine: Engine,
-  { id, system, owner, createdAt }: Transcript,
-  behaviour: Behaviour,
-): Setting {
+export function settingFor(engine: Engine, transcript: Transcript, behaviour: Behaviour): Setting {
+  const { id, system, owner, createdAt: time } = transcript;
   const { window: policy, tools, reasoning } = readOptions(behaviourOptions, behaviour, "the options");
   const shiftGroup = policy.kv === "shift" ? id : undefined;
   expectEngine(engine);
-  return {
-    engine,
-    policy,
-    memo: new Map(),
-    tools,
-    reasoning,
-    system,
-    owner,
-    time: createdAt,
-    cacheKey: id,
-    shiftGroup,
-  };
+  return { engine, policy, memo: new Map(), tools, reasoning, system, owner, time, cacheKey: id, shiftGroup };
 }

@@ -1,4 +1,4 @@
-import { expectArray, expectInteger, expectNumber, expectObject, expectOneOf, expectString } from "../core/expect";
+import { expectArray, expectInteger, expectObject, expectOneOf, expectString, is, isTime } from "../core/checks";
 import type { StopReason } from "../core/generation";
 import { frozenJson } from "../core/json";
 import { freezeMessage, type Message, readMessageInput } from "../core/messages";
@@ -33,10 +33,8 @@ export function readChange({ clear, messages = [], windows = [], head }: ChangeJ
     added: expectArray(messages, "messages").map(readMessage),
     windows: expectArray(windows, "windows").map((entry) => {
       const { at, window } = expectObject(entry, "a window");
-      return {
-        at,
-        window: { ...readWindow(window), reported: expectInteger(window.reported, "a window's reported", 0) },
-      };
+      const reported = expectInteger(window?.reported, "a window's reported", 0);
+      return { at, window: { ...readWindow(window), reported } };
     }),
     head,
   };
@@ -48,12 +46,12 @@ function readMessage(json: MessageJson, index: number): { message: Message; pare
   const { id, parent, time, tokens, stopReason, timings, tokenIds = [] } = json;
   const message = freezeMessage({
     id: expectString(id, `the id of ${name}`),
-    time: expectNumber(time, `the time of ${name}`, 0, 8.64e15),
+    time: isTime(time, `the time of ${name}`),
     ...input,
     tokens: expectInteger(tokens, `the tokens of ${name}`, 0),
     ...(stopReason !== undefined && { stopReason: expectOneOf(stopReason, "stopReason", STOP_REASONS) }),
     ...(timings !== undefined && { timings: frozenJson(expectObject(timings, "timings"), "timings") }),
-    tokenIds: expectArray(tokenIds, "tokenIds").map((token) => expectInteger(token, "a token id", 0)),
+    tokenIds: is.list(is.integer(0))(tokenIds, "tokenIds"),
   });
   return { message, parent: parent === null ? null : expectString(parent, `the parent of ${name}`) };
 }

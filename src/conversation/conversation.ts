@@ -1,18 +1,11 @@
 import { randomUUID } from "node:crypto";
 import type { ToolCall } from "../core/calls";
+import { expectArray, expectObject, expectString, isText, type Options, readOptions } from "../core/checks";
 import type { Engine, PromptRequest } from "../core/engine";
 import { hasCode, KvchatError } from "../core/errors";
-import { expectArray, expectObject, expectString } from "../core/expect";
 import { type JsonObject, parseJson } from "../core/json";
-import { breather, Serial } from "../core/lifetime";
-import {
-  MAX_MESSAGE_LENGTH,
-  type Message,
-  type MessageInput,
-  readMessageInput,
-  unansweredCalls,
-} from "../core/messages";
-import { type Options, readOptions } from "../core/options";
+import { breather, Serial, settled } from "../core/lifetime";
+import { type Message, type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
 import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
 import { measureMessage } from "../turn/counting";
 import { Lookahead } from "../turn/lookahead";
@@ -27,15 +20,8 @@ import { requestOf, type Setting } from "../turn/window/selector";
 import { type Behaviour, behaviourOptions, settingFor } from "./behaviour";
 import { type Branch, chain } from "./history";
 import { Journal, type StoreLocation } from "./journal";
-import {
-  changeOf,
-  type Placement,
-  placeAnswers,
-  placeAtEnd,
-  placeEdit,
-  placeRegeneration,
-  type ToolAnswer,
-} from "./placement";
+import type { Placement, ToolAnswer } from "./placement";
+import * as place from "./placement";
 import { type ConversationJson, Transcript, transcriptOptions } from "./transcript";
 
 const conversationOptions = { ...transcriptOptions, ...behaviourOptions };
@@ -85,15 +71,8 @@ export class Conversation {
 
   /** A new conversation that is saved to `store` at every change. `CONFLICT` if the id is taken. */
   static async create(engine: Engine, options: CreateOptions): Promise<Conversation> {
-    const {
-      store,
-      id = randomUUID(),
-      from,
-      system = from?.system,
-      owner = from?.owner,
-      state = from?.state,
-      ...behaviour
-    } = expectObject(options, "the options");
+    const { store, id = randomUUID(), from, ...rest } = expectObject(options, "the options");
+    const { system = from?.system, owner = from?.owner, state = from?.state, ...behaviour } = rest;
     const source = from === undefined ? undefined : from.#transcript;
     const journal = new Journal({ store, id, owner });
     const transcript = new Transcript({ id, system, owner, state, createdAt: source?.createdAt });
@@ -167,25 +146,21 @@ export class Conversation {
     return this.#reply(() => {
       const { pinned, metadata, ...rest } = expectObject(options, "the reply options");
       const input = readMessageInput({ role: "user", content: text, pinned, metadata }, "the message");
-      return [rest, () => placeAtEnd(this.#transcript.history, [input])];
+      return [rest, () => place.atEnd(this.#transcript.history, [input])];
     });
   }
 
   /** Answers a changed version of a user's message, on a new branch. */
-  edit<const S extends MaybeSchema = undefined>(
-    messageId: string,
-    text: string,
-    options: SendOptions<S> = {},
-  ): ReplyTo<S> {
+  edit<const S extends MaybeSchema = undefined>(id: string, text: string, options: SendOptions<S> = {}): ReplyTo<S> {
     return this.#reply(() => {
       const { pinned, metadata, ...rest } = expectObject(options, "the reply options");
-      return [rest, () => placeEdit(this.#transcript.history, messageId, { content: text, pinned, metadata })];
+      return [rest, () => place.edit(this.#transcript.history, id, { content: text, pinned, metadata })];
     });
   }
 
   /** Answers the last user message again, on a new branch; or for the first time, after `append`. */
   regenerate<const S extends MaybeSchema = undefined>(options: ReplyOptions<S> = {}): ReplyTo<S> {
-    return this.#reply(() => [options, () => placeRegeneration(this.#transcript.history)]);
+    return this.#reply(() => [options, () => place.regeneration(this.#transcript.history)]);
   }
 
   /** Gives the results of all pending tool calls, and lets the model go on. */
@@ -193,7 +168,7 @@ export class Conversation {
     answers: readonly ToolAnswer[],
     options: ReplyOptions<S> = {},
   ): ReplyTo<S> {
-    return this.#reply(() => [options, () => placeAnswers(this.#transcript.history, answers)]);
+    return this.#reply(() => [options, () => place.answers(this.#transcript.history, answers)]);
   }
 
   /** Adds messages without generating: all of them, or none. */
@@ -206,7 +181,7 @@ export class Conversation {
         added.push(await measureMessage(this.#setting.engine, readMessageInput(input, `message ${index + 1}`)));
         await breathe();
       }
-      await this.#transcript.commit(chain(placeAtEnd(this.#transcript.history, added).parent, added));
+      await this.#transcript.commit(chain(place.atEnd(this.#transcript.history, added).parent, added));
       return added;
     });
   }
@@ -216,10 +191,10 @@ export class Conversation {
    * every keystroke: the newest draft wins, and only its changed tail is evaluated.
    */
   async prefill(draft: string = ""): Promise<void> {
-    expectString(draft, "draft", MAX_MESSAGE_LENGTH);
+    isText(draft, "draft");
     refuseFromHandler(this.#transcript.history);
     // A change may start between the queue's end and this function's turn.
-    while (this.#queue.size > 0) await this.#queue.drained();
+    while (this.#queue.tail) await this.#queue.tail;
     await this.#lookAhead().prefill(draft);
   }
 
@@ -239,9 +214,8 @@ export class Conversation {
   /** Goes on from any message on any branch, or from before the first with `null`. */
   checkout(messageId: string | null): Promise<void> {
     return this.#change(async () => {
-      await this.#transcript.commit({
-        head: messageId === null ? null : this.#transcript.history.find(messageId).message.id,
-      });
+      const head = messageId === null ? null : this.#transcript.history.find(messageId).message.id;
+      await this.#transcript.commit({ head });
     });
   }
 
@@ -259,7 +233,7 @@ export class Conversation {
   async save(path: string): Promise<void> {
     expectString(path, "path");
     refuseFromHandler(this.#transcript.history);
-    await this.#queue.drained();
+    await settled(() => [this.#queue.tail]);
     const [json, prompt] = [this.toJSON(), this.#nextPrompt()];
     // The messages matter; they are saved even if the engine is gone.
     await writeSnapshot(path, json, await this.#setting.engine.snapshots?.export(prompt).catch(() => undefined));
@@ -296,15 +270,15 @@ export class Conversation {
   #reply<Value>(prepare: () => [ReplyOptions<MaybeSchema>, () => Placement]): Reply<Value> {
     const startedAt = performance.now();
     return new Reply<unknown>(async (emit, signal) => {
-      const [given, place] = prepare();
+      const [given, findPlace] = prepare();
       const options = readReplyOptions(given, this.#setting.tools);
       return this.#change(async () => {
         this.#transcript.checkState();
-        const [{ history }, placement] = [this.#transcript, place()];
+        const [{ history }, placement] = [this.#transcript, findPlace()];
         const before = { history: history.view(placement.parent), window: history.windowAt(placement.parent) };
         const input = { ...before, ...placement, ...options, waiter: history, signal, emit, startedAt };
         const outcome = await runTurn(this.#setting, input);
-        await this.#transcript.commit(changeOf(history, placement, outcome)).catch(async (error) => {
+        await this.#transcript.commit(place.changeOf(history, placement, outcome)).catch(async (error) => {
           // It was deleted meanwhile, and this turn has written its segments again.
           if (hasCode(error, "NOT_FOUND")) await this.#setting.engine.blobs?.forget(this.#setting);
           throw error;

@@ -1,11 +1,10 @@
 import { randomBytes } from "node:crypto";
-import { KvchatError } from "../core/errors";
-import { invalid } from "../core/expect";
+import { invalid, is, isKey, isOwner, type Options, readOptions } from "../core/checks";
+import { KvchatError, rethrowAs } from "../core/errors";
 import type { JsonObject } from "../core/json";
-import { is, isOwner, MAX_KEY_LENGTH, type Options, readOptions } from "../core/options";
 import type { Store, StoredRecord, StoreKey } from "../stores/store";
 
-const locationOptions = { store: is.having<Store>("append"), id: is.string(MAX_KEY_LENGTH), owner: isOwner };
+const locationOptions = { store: is.having<Store>("append"), id: isKey, owner: isOwner };
 export interface StoreLocation extends Options<typeof locationOptions> {}
 
 /** One conversation's log in a store, and how much of it this process has seen. */
@@ -26,7 +25,7 @@ export class Journal {
     const records = await this.#read();
     if (records.length === 0) throw this.#notFound();
     const result = await use(records.map(({ data }) => data));
-    this.#version = records.at(-1)!.version;
+    this.#version = records.at(-1)?.version ?? null;
     return result;
   }
 
@@ -43,12 +42,10 @@ export class Journal {
       const seen = records.findIndex(({ version }) => version === this.#version);
       const unseen = seen < 0 ? [] : records.slice(seen + 1);
       if (unseen.length === 0 || unseen.some((other) => Object.keys(other.data).join() !== "windows")) {
-        throw new KvchatError(
-          "CONFLICT",
-          `Someone else has written to the conversation ${this.#name}. Call reload() and try again.`,
-        );
+        const cause = `Someone else has written to the conversation ${this.#name}`;
+        throw new KvchatError("CONFLICT", `${cause}. Call reload() and try again.`);
       }
-      this.#version = unseen.at(-1)!.version;
+      this.#version = unseen.at(-1)?.version ?? null;
     }
     this.#version = record.version;
   }
@@ -77,7 +74,7 @@ export class Journal {
       return await call();
     } catch (cause) {
       if (cause instanceof KvchatError) throw cause;
-      throw new KvchatError("STORE_FAILED", `The store failed: ${(cause as Error)?.message || cause}`, { cause });
+      return rethrowAs("STORE_FAILED", "The store failed")(cause);
     }
   }
 

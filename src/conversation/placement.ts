@@ -1,6 +1,6 @@
 import { isDeepStrictEqual } from "node:util";
+import { expectArray, expectObject, invalid } from "../core/checks";
 import { KvchatError } from "../core/errors";
-import { expectArray, expectObject, invalid } from "../core/expect";
 import { type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
 import { resultText } from "../turn/tools/run-calls";
 import type { TurnOutcome } from "../turn/turn";
@@ -8,10 +8,7 @@ import { lastQuestion, viewWith } from "../turn/window/history-view";
 import { type Change, chain, type History } from "./history";
 
 /** Where a turn goes in the tree of messages, and what it adds before its reply. */
-export interface Placement {
-  parent: string | null;
-  inputs: readonly MessageInput[];
-}
+export type Placement = { parent: string | null; inputs: readonly MessageInput[] };
 
 export interface ToolAnswer {
   callId: string;
@@ -20,7 +17,7 @@ export interface ToolAnswer {
 }
 
 /** Every result answers a call of the reply before it, and nothing else follows until all are answered. */
-export function placeAtEnd(history: History, inputs: readonly MessageInput[]): Placement {
+export function atEnd(history: History, inputs: readonly MessageInput[]): Placement {
   let due = unansweredCalls(history.view()).map(({ id }) => id);
   for (const { role, toolCallId = "", toolCalls = [] } of inputs) {
     if (role === "tool" && !due.includes(toolCallId))
@@ -31,13 +28,13 @@ export function placeAtEnd(history: History, inputs: readonly MessageInput[]): P
   return { parent: history.head, inputs };
 }
 
-export function placeAnswers(history: History, answers: readonly ToolAnswer[]): Placement {
-  const inputs = expectArray(answers, "answers").map((answer) => {
+export function answers(history: History, given: readonly ToolAnswer[]): Placement {
+  const inputs = expectArray(given, "answers").map((answer) => {
     const { callId, result } = expectObject(answer, "an answer");
     return readMessageInput({ role: "tool", toolCallId: callId, content: resultText(result) }, "an answer");
   });
   const view = history.view();
-  const placement = placeAtEnd(history, inputs);
+  const placement = atEnd(history, inputs);
   const missing = unansweredCalls(view).filter(({ id }) => !inputs.some(({ toolCallId }) => toolCallId === id));
   if (missing.length > 0) throw awaitingResults(missing.map(({ id }) => id));
   if (inputs.length === 0 && view.at(-1)?.role !== "tool")
@@ -45,14 +42,14 @@ export function placeAnswers(history: History, answers: readonly ToolAnswer[]): 
   return placement;
 }
 
-export function placeEdit(history: History, messageId: string, changes: Omit<MessageInput, "role">): Placement {
+export function edit(history: History, messageId: string, changes: Omit<MessageInput, "role">): Placement {
   const { message, parent } = history.find(messageId);
   if (message.role !== "user") throw invalid("a user's message (for a reply, use regenerate)", "edit", message.role);
   const { content, pinned = message.pinned, metadata = message.metadata } = changes;
   return { parent, inputs: [readMessageInput({ role: "user", content, pinned, metadata }, "the message")] };
 }
 
-export function placeRegeneration(history: History): Placement {
+export function regeneration(history: History): Placement {
   const question = lastQuestion(history.view());
   if (question?.role !== "user") throw new KvchatError("INVALID_ARGUMENT", "There is no user message to answer");
   return { parent: question.id, inputs: [] };

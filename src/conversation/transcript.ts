@@ -1,10 +1,8 @@
 import { randomUUID } from "node:crypto";
+import { expectArray, expectObject, isKey, isOwner, isText, isTime, optional, readOptions } from "../core/checks";
 import { KvchatError } from "../core/errors";
-import { expectArray, expectNumber, expectObject, expectString } from "../core/expect";
 import { frozenJson, type JsonObject } from "../core/json";
 import { breather } from "../core/lifetime";
-import { MAX_MESSAGE_LENGTH } from "../core/messages";
-import { is, isOwner, MAX_KEY_LENGTH, optional, readOptions } from "../core/options";
 import { type ChangeJson, readChange, writeChange } from "./change-json";
 import { type Change, History } from "./history";
 import type { Journal } from "./journal";
@@ -19,7 +17,7 @@ export interface ConversationJson extends ChangeJson {
 }
 
 export const transcriptOptions = {
-  system: optional(is.string(MAX_MESSAGE_LENGTH)),
+  system: optional(isText),
   /** Whose conversation this is. Past the system prompt, cached tokens are shared only within an owner. */
   owner: isOwner,
   state: optional(stateText, {}),
@@ -42,8 +40,8 @@ export class Transcript {
 
   constructor({ id = randomUUID(), createdAt = Date.now(), system, owner, state }: Identity) {
     const read = readOptions(transcriptOptions, { system, owner, state }, "the conversation options");
-    this.id = expectString(id, "id", MAX_KEY_LENGTH);
-    this.createdAt = expectNumber(createdAt, "createdAt", 0, 8.64e15);
+    this.id = isKey(id, "id");
+    this.createdAt = isTime(createdAt, "createdAt");
     this.system = read.system;
     this.owner = read.owner;
     this.#storedState = read.state;
@@ -93,10 +91,8 @@ export class Transcript {
   async commit(change: Change, { withState = true }: { withState?: boolean } = {}): Promise<void> {
     if (this.journal) {
       const state = withState ? stateText(this.state) : this.#storedState;
-      await this.journal.append({
-        ...writeChange(change),
-        ...(state !== this.#storedState && { state: JSON.parse(state) }),
-      } as JsonObject);
+      const changed = state !== this.#storedState && { state: JSON.parse(state) };
+      await this.journal.append({ ...writeChange(change), ...changed } as JsonObject);
       this.#storedState = state;
     }
     this.history.apply(change);
@@ -105,16 +101,10 @@ export class Transcript {
 
 function identityOf(json: ConversationJson): Identity {
   const { version, id, createdAt } = expectObject(json, "a saved conversation");
-  if (version !== 1) {
-    const isNewer = Number.isInteger(version) && version > 1;
-    throw new KvchatError(
-      isNewer ? "UNSUPPORTED" : "INVALID_ARGUMENT",
-      isNewer
-        ? `The conversation has format version ${version}; upgrade kvchat`
-        : "This is not a saved kvchat conversation: it has no version",
-    );
-  }
-  return { ...json, id: expectString(id, "id"), createdAt: expectNumber(createdAt, "createdAt", 0, 8.64e15) };
+  if (Number.isInteger(version) && version > 1)
+    throw new KvchatError("UNSUPPORTED", `The conversation has format version ${version}; upgrade kvchat`);
+  if (version !== 1) throw new KvchatError("INVALID_ARGUMENT", "This is not a kvchat conversation: it has no version");
+  return { ...json, id: isKey(id, "id"), createdAt: isTime(createdAt, "createdAt") };
 }
 
 function stateText(state: JsonObject): string {

@@ -1,5 +1,5 @@
 import { randomInt } from "node:crypto";
-import { expectObject, expectString, invalid } from "./expect";
+import { expectObject, expectString, invalid } from "./checks";
 import { frozenJson, type JsonObject } from "./json";
 
 export type ToolCall = {

@@ -1,5 +1,5 @@
 import type { ToolChoice, ToolDefinition } from "./calls";
-import { invalid } from "./expect";
+import { invalid } from "./checks";
 import type { Generation, ReplyEvent } from "./generation";
 import type { GenerationOptions } from "./generation-options";
 import type { JsonObject } from "./json";
@@ -45,10 +45,7 @@ export interface GenerationHooks {
   direct?: boolean;
 }
 
-export interface PrepareOptions {
-  signal: AbortSignal;
-  background: boolean;
-}
+export type PrepareOptions = { signal: AbortSignal; background: boolean };
 
 export interface Snapshots {
   /** What the cache holds of the request's prompt. */

@@ -47,10 +47,6 @@ export function contextOverflow(what: string, tokens: number, contextSize: numbe
   return new KvchatError("CONTEXT_OVERFLOW", `${cause}. Shorten it or raise contextSize.`);
 }
 
-export function disposed(): KvchatError {
-  return new KvchatError("DISPOSED", "The engine was disposed");
-}
-
 /** For `catch`: says what failed, and keeps the cause. */
 export function rethrowAs(code: ErrorCode, what: string): (cause: unknown) => never {
   return (cause) => {

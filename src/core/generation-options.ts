@@ -1,6 +1,14 @@
-import { expectInteger, expectNumber, expectObject, expectString, invalid } from "./expect";
-import { MAX_MESSAGE_LENGTH } from "./messages";
-import { type Checked, is, type Options, optional, readOptions } from "./options";
+import {
+  type Checked,
+  expectObject,
+  expectString,
+  invalid,
+  is,
+  isText,
+  type Options,
+  optional,
+  readOptions,
+} from "./checks";
 
 /** llama.cpp reads the next seed up as "random". */
 export const MAX_SEED = 2 ** 32 - 2;
@@ -49,7 +57,7 @@ export const generationOptions = {
   /** The reply ends before the first of these. */
   stop: optional(readStopStrings, []),
   /** The reply begins with this text, and the model goes on from it. */
-  prefix: optional(is.string(MAX_MESSAGE_LENGTH), ""),
+  prefix: optional(isText, ""),
   /** The most tokens of reasoning, after which the model is made to answer. */
   reasoningBudget: optional(is.integer(0)),
   /** Reports each token's log-probability, and that of this many likeliest alternatives (0 to 20). */
@@ -71,8 +79,8 @@ function readStopStrings(given: string | readonly string[], name: string): strin
 
 function readBiases(biases: Readonly<Record<number, number>>, name: string): [token: number, bias: number][] {
   return Object.entries(expectObject(biases, name)).map(([token, bias]) => [
-    expectInteger(Number(token), `a token id in ${name}`, 0),
-    expectNumber(bias, `a bias in ${name}`, -Infinity, 1e6),
+    is.integer(0)(Number(token), `a token id in ${name}`),
+    is.number(-Infinity, 1e6)(bias, `a bias in ${name}`),
   ]);
 }
 

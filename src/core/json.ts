@@ -1,5 +1,5 @@
+import { invalid } from "./checks";
 import { KvchatError } from "./errors";
-import { invalid } from "./expect";
 
 export type Json = null | boolean | number | string | readonly Json[] | JsonObject;
 export type JsonObject = { [key: string]: Json | undefined };
@@ -13,9 +13,8 @@ export function frozenJson<T extends Json>(value: T, name: string, depth: number
   const copy = (item: Json | undefined): Json => frozenJson(item as Json, name, depth + 1);
   if (Array.isArray(value)) return Object.freeze(Array.from(value, copy)) as T;
   const prototype = typeof value === "object" && Object.getPrototypeOf(value);
-  if (prototype === false || (prototype !== null && Object.getPrototypeOf(prototype) !== null)) {
+  if (prototype === false || (prototype !== null && Object.getPrototypeOf(prototype) !== null))
     throw invalid("only JSON values", name, value);
-  }
   const entries = Object.entries(value).filter(([, item]) => item !== undefined);
   return Object.freeze(Object.fromEntries(entries.map(([key, item]) => [key, copy(item)]))) as T;
 }

@@ -1,13 +1,17 @@
 import { setImmediate } from "node:timers/promises";
 
 /** Idle work never holds the process open, so whoever waits for it must. */
-export async function keepAlive<T>(work: Promise<T>): Promise<T> {
+export function keepAlive<T>(work: Promise<T>): Promise<T> {
   const timer = setInterval(() => {}, 2 ** 30);
-  try {
-    return await work;
-  } finally {
-    clearInterval(timer);
-  }
+  return work.finally(() => clearInterval(timer));
+}
+
+/** Work under way, if there is any. */
+export type Pending = Promise<unknown> | undefined;
+
+/** Resolves once `pending` gives nothing, however much more work starts meanwhile. */
+export async function settled(pending: () => readonly Pending[]): Promise<void> {
+  while (pending().some(Boolean)) await Promise.allSettled(pending());
 }
 
 /** Calls `listener` when `signal` is or becomes aborted. The result stops listening. */
@@ -31,15 +35,9 @@ export async function untilAborted<T>(signal: AbortSignal | undefined, work: () 
   return Promise.race([work(), aborted.promise]).finally(onAbort(signal, () => aborted.reject(signal?.reason)));
 }
 
-export interface Deferred<T> {
-  promise: Promise<T>;
-  resolve(value: T): void;
-  reject(error: unknown): void;
-}
-
 /** Promise.withResolvers, which Node 20 lacks. */
-export function defer<T = void>(): Deferred<T> {
-  const deferred = {} as Deferred<T>;
+export function defer<T = void>(): PromiseWithResolvers<T> {
+  const deferred = {} as PromiseWithResolvers<T>;
   deferred.promise = new Promise((resolve, reject) => Object.assign(deferred, { resolve, reject }));
   return deferred;
 }
@@ -48,21 +46,17 @@ export function defer<T = void>(): Deferred<T> {
 export class Serial {
   /** The tasks that are running or waiting. */
   size = 0;
-  #tail: Promise<unknown> | undefined;
+  tail: Pending;
 
   run<T>(task: () => Promise<T>): Promise<T> {
-    const previous = this.#tail;
+    const previous = this.tail;
     const { promise: tail, resolve } = defer();
-    this.#tail = tail;
+    this.tail = tail;
     this.size++;
     return (previous ? previous.then(task) : task()).finally(() => {
-      if (--this.size === 0) this.#tail = undefined;
+      if (--this.size === 0) this.tail = undefined;
       resolve();
     });
-  }
-
-  async drained(): Promise<void> {
-    while (this.#tail) await this.#tail;
   }
 }
 

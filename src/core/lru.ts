@@ -4,13 +4,9 @@ export const ENTRY_BYTES = 200;
 /** A map with a byte budget that forgets its least recently used entries. */
 export class Lru<Key, Value> {
   readonly #entries = new Map<Key, { value: Value; bytes: number }>();
-  #bytes = 0;
+  bytes = 0;
 
   constructor(readonly budget: number) {}
-
-  get bytes(): number {
-    return this.#bytes;
-  }
 
   get(key: Key): Value | undefined {
     const entry = this.#entries.get(key);
@@ -24,20 +20,20 @@ export class Lru<Key, Value> {
   add(key: Key, value: Value, bytes: number): void {
     this.delete(key);
     this.#entries.set(key, { value, bytes });
-    this.#bytes += bytes;
+    this.bytes += bytes;
   }
 
   delete(key: Key): void {
-    this.#bytes -= this.#entries.get(key)?.bytes ?? 0;
+    this.bytes -= this.#entries.get(key)?.bytes ?? 0;
     this.#entries.delete(key);
   }
 
   trim(onForget?: (value: Value) => void, budget: number = this.budget): void {
-    if (this.#bytes <= budget) return;
+    if (this.bytes <= budget) return;
     for (const [key, { value }] of this.#entries) {
       this.delete(key);
       onForget?.(value);
-      if (this.#bytes <= budget) return;
+      if (this.bytes <= budget) return;
     }
   }
 }

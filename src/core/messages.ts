@@ -1,11 +1,9 @@
 import { randomUUID } from "node:crypto";
 import { readToolCall, type ToolCall } from "./calls";
-import { expectArray, expectBoolean, expectObject, expectOneOf, expectString, invalid } from "./expect";
+import { expectArray, expectBoolean, expectObject, expectOneOf, expectString, invalid, isText } from "./checks";
 import type { StopReason } from "./generation";
 import { frozenJson, type JsonObject } from "./json";
 
-/** Four times the text of a million-token window. */
-export const MAX_MESSAGE_LENGTH: number = 2 ** 24;
 const MAX_CALLS = 1024;
 
 export type Role = "system" | "user" | "assistant" | "tool";
@@ -63,8 +61,8 @@ export function readMessageInput(input: MessageInput, name: string): MessageInpu
     throw invalid("an assistant's message", `the calls or reasoning of ${name}`, role);
   return {
     role: expectOneOf(role, `the role of ${name}`, ["system", "user", "assistant", "tool"]),
-    content: expectString(content, `the content of ${name}`, MAX_MESSAGE_LENGTH),
-    ...(reasoning && { reasoning: expectString(reasoning, `the reasoning of ${name}`, MAX_MESSAGE_LENGTH) }),
+    content: isText(content, `the content of ${name}`),
+    ...(reasoning && { reasoning: isText(reasoning, `the reasoning of ${name}`) }),
     ...(calls.length > 0 && { toolCalls: Object.freeze(calls) }),
     ...(role === "tool" && { toolCallId: expectString(toolCallId, `the call id of ${name}`, 256) }),
     ...(expectBoolean(pinned ?? false, "pinned") && { pinned }),

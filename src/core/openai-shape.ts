@@ -29,13 +29,8 @@ export function toOpenAIMessage({ role, content, reasoning, toolCalls, toolCallI
 }
 
 /** A conversation's system prompt and current branch as a plain OpenAI-style array. */
-export function toOpenAIMessages({
-  system,
-  messages,
-}: {
-  system?: string;
-  messages: readonly PromptMessage[];
-}): OpenAIMessage[] {
+export function toOpenAIMessages(chat: { system?: string; messages: readonly PromptMessage[] }): OpenAIMessage[] {
+  const { system, messages } = chat;
   return [...(system === undefined ? [] : [{ role: "system", content: system }]), ...messages.map(toOpenAIMessage)];
 }
 

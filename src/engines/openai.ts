@@ -1,13 +1,12 @@
 import { newCallId, readToolCall } from "../core/calls";
+import { expectFunction, is, type Options, optional, readOptions } from "../core/checks";
 import type { Engine, GenerationHooks, PromptRequest } from "../core/engine";
 import { KvchatError } from "../core/errors";
-import { expectFunction } from "../core/expect";
 import { emptyUsage, type Generation, type StopReason, type TokenLogprob } from "../core/generation";
 import type { GenerationOptions } from "../core/generation-options";
 import type { JsonObject } from "../core/json";
 import { toOpenAIMessages, toOpenAITool } from "../core/openai-shape";
-import { is, type Options, optional, readOptions } from "../core/options";
-import { StatelessEngine } from "./stateless";
+import { type Abortable, StatelessEngine } from "./stateless";
 
 /** An instance of the official `openai` client. */
 export interface OpenAIClient {
@@ -23,10 +22,7 @@ const openaiOptions = {
 };
 export interface OpenAIEngineOptions extends Options<typeof openaiOptions> {}
 
-interface Logprob {
-  token: string;
-  logprob: number;
-}
+type Logprob = { token: string; logprob: number };
 
 interface Chunk {
   choices: {
@@ -88,19 +84,10 @@ class OpenAIEngine extends StatelessEngine {
     super(contextSize, countTokens);
   }
 
-  protected async reply(
-    request: PromptRequest,
-    options: GenerationOptions & { signal: AbortSignal },
-    { onEvent }: GenerationHooks,
-  ): Promise<Generation> {
+  protected async reply(request: PromptRequest, options: Abortable, { onEvent }: GenerationHooks): Promise<Generation> {
     const { signal } = options;
-    const body = {
-      model: this.model,
-      stream: true,
-      stream_options: { include_usage: true },
-      ...promptFields(request),
-      ...optionFields(options),
-    };
+    const streaming = { stream: true, stream_options: { include_usage: true } };
+    const body = { model: this.model, ...streaming, ...promptFields(request), ...optionFields(options) };
     const generation: Generation = { text: "", stopReason: "aborted", usage: emptyUsage() };
     const calls: { id: string; name: string; arguments: string }[] = [];
     const logprobs: TokenLogprob[] = [];
@@ -126,12 +113,13 @@ class OpenAIEngine extends StatelessEngine {
           logprobs.push({ ...renamed(entry), top: entry.top_logprobs.map(renamed) });
         finish = finish_reason ?? finish;
         if (!usage) continue;
-        const [promptTokens, cachedTokens] = [usage.prompt_tokens, usage.prompt_tokens_details?.cached_tokens ?? 0];
+        const { prompt_tokens: promptTokens, completion_tokens: generatedTokens } = usage;
+        const cachedTokens = usage.prompt_tokens_details?.cached_tokens ?? 0;
         generation.usage = {
           promptTokens,
           cachedTokens,
           evaluatedTokens: promptTokens - cachedTokens,
-          generatedTokens: usage.completion_tokens,
+          generatedTokens,
         };
       }
       if (finish === undefined) throw new Error("the stream ended before the reply did");
@@ -145,14 +133,8 @@ class OpenAIEngine extends StatelessEngine {
   }
 }
 
-function promptFields({
-  tools = [],
-  toolChoice,
-  schema,
-  reasoning,
-  parallelCalls,
-  ...request
-}: PromptRequest): JsonObject {
+function promptFields(request: PromptRequest): JsonObject {
+  const { tools = [], toolChoice, schema, reasoning, parallelCalls } = request;
   const choice = typeof toolChoice === "object" ? { type: "function", function: toolChoice } : toolChoice;
   return {
     messages: toOpenAIMessages(request),
@@ -168,10 +150,8 @@ function promptFields({
 
 function optionFields({ signal: _signal, logitBias, ...options }: GenerationOptions): Record<string, unknown> {
   const fields: Record<string, unknown> = options.logprobs === undefined ? {} : { logprobs: true };
-  if (logitBias)
-    fields.logit_bias = Object.fromEntries(
-      Object.entries(logitBias).map(([token, bias]) => [token, Math.max(-100, bias)]),
-    );
+  const biases = Object.entries(logitBias ?? {}).map(([token, bias]) => [token, Math.max(-100, bias)]);
+  if (logitBias) fields.logit_bias = Object.fromEntries(biases);
   for (const [name, value] of Object.entries(options)) {
     const parameter = PARAMETERS[name as keyof GenerationOptions];
     if (value === undefined) continue;

@@ -1,14 +1,13 @@
 import { setImmediate } from "node:timers/promises";
 import { newCallId, readToolCall } from "../core/calls";
+import { expectArray, expectObject, is, type Options, optional, readOptions } from "../core/checks";
 import type { GenerationHooks, PromptRequest } from "../core/engine";
 import { KvchatError } from "../core/errors";
-import { expectArray, expectObject } from "../core/expect";
 import type { Generation } from "../core/generation";
 import { type GenerationOptions, readGenerationOptions } from "../core/generation-options";
 import type { JsonObject } from "../core/json";
-import { is, type Options, optional, readOptions } from "../core/options";
 import { StopStrings } from "../output/stop-strings";
-import { StatelessEngine } from "./stateless";
+import { type Abortable, StatelessEngine } from "./stateless";
 
 export interface RecordedRequest extends PromptRequest {
   options: GenerationOptions;
@@ -20,6 +19,7 @@ type Canned =
 export type ScriptedReply = Canned | ((request: RecordedRequest) => Canned | Promise<Canned>);
 
 const scriptedOptions = { contextSize: optional(is.integer(8), 4096) };
+type ScriptedOptions = Options<typeof scriptedOptions>;
 
 /** Gives canned replies in order, a word at a time, and counts a token for each word. */
 export class ScriptedEngine extends StatelessEngine {
@@ -33,22 +33,15 @@ export class ScriptedEngine extends StatelessEngine {
     super(contextSize, async (text) => wordsOf(text).length);
   }
 
-  protected async reply(
-    request: PromptRequest,
-    options: GenerationOptions,
-    { onEvent }: GenerationHooks,
-  ): Promise<Generation> {
+  protected async reply(request: PromptRequest, options: Abortable, { onEvent }: GenerationHooks): Promise<Generation> {
     const recorded = { ...request, options };
     const next = this.replies[this.requests.push(recorded) - 1];
     if (next === undefined)
       throw new KvchatError("NOT_FOUND", `The script has ${this.replies.length} replies, and all are used`);
     const canned = typeof next === "function" ? await next(recorded) : next;
     if (canned instanceof Error) throw canned;
-    const {
-      text = "",
-      reasoning = "",
-      toolCalls = [],
-    } = typeof canned === "string" ? { text: canned } : expectObject(canned, "a scripted reply");
+    const given = typeof canned === "string" ? { text: canned } : expectObject(canned, "a scripted reply");
+    const { text = "", reasoning = "", toolCalls = [] } = given;
 
     const promptTokens = await this.measure(request);
     const usage = { promptTokens, cachedTokens: 0, evaluatedTokens: promptTokens, generatedTokens: 0 };
@@ -91,10 +84,7 @@ export class ScriptedEngine extends StatelessEngine {
  * @example
  * const engine = scriptedEngine([{ toolCalls: [{ name: "status", arguments: { order: 1 } }] }, "It has shipped."]);
  */
-export function scriptedEngine(
-  replies: readonly ScriptedReply[],
-  options: Options<typeof scriptedOptions> = {},
-): ScriptedEngine {
+export function scriptedEngine(replies: readonly ScriptedReply[], options: ScriptedOptions = {}): ScriptedEngine {
   const { contextSize } = readOptions(scriptedOptions, options, "scriptedEngine's options");
   return new ScriptedEngine([...expectArray(replies, "replies")], contextSize);
 }

@@ -2,7 +2,7 @@ import type { Checkpoint, Segment } from "../core/saved-kv";
 import type { Context } from "../llama/context";
 import type { Scoped } from "../prompt/prompt";
 import { positionAt, type Spans } from "../prompt/spans";
-import type { Shift } from "./shift";
+import type { Shift } from "./plan";
 
 /** Two sequences that follow those of conversations: one to stage segments in, and one never used. */
 export const SPARE_SEQUENCES = 2;

@@ -7,7 +7,7 @@ import { digest } from "../core/digest";
 import { KvchatError } from "../core/errors";
 import { writeAtomically } from "../core/files";
 import type { Fingerprint } from "../core/saved-kv";
-import type { LoraAdapter } from "../llama/model";
+import type { Model } from "../llama/model";
 
 /** llama.cpp's sequence state has no version of its own, so this is the git tree in vendor/pin.json. */
 export const STATE_FORMAT = "1a2271a5bca9add580b7f942c71f7bb5e7cd030f";
@@ -16,11 +16,7 @@ export const STATE_FORMAT = "1a2271a5bca9add580b7f942c71f7bb5e7cd030f";
  * Notes the files as they are now, and returns a function that hashes them on first use. Every byte
  * counts, since a fine-tune may change few; each file's hash is remembered until the file changes.
  */
-export async function fingerprinter(
-  shards: readonly string[],
-  adapters: readonly Required<LoraAdapter>[],
-  kvType: string,
-): Promise<() => Promise<Fingerprint>> {
+export async function fingerprinter({ shards, adapters }: Model, kvType: string): Promise<() => Promise<Fingerprint>> {
   const weights = await Promise.all(shards.map(identify));
   const tunings = await Promise.all(adapters.map(async ({ path, scale }) => ({ ...(await identify(path)), scale })));
   const compute = async (): Promise<Fingerprint> => {
@@ -38,10 +34,7 @@ export async function fingerprinter(
   };
 }
 
-interface FileIdentity {
-  path: string;
-  stamp: string;
-}
+type FileIdentity = { path: string; stamp: string };
 
 async function identify(given: string): Promise<FileIdentity> {
   const path = await realpath(given);
@@ -63,7 +56,7 @@ async function hashOf({ path, stamp }: FileIdentity): Promise<string> {
   return hex;
 }
 
-const DIFFERENCES: Record<keyof Fingerprint, string> = {
+const DIFFERENCES: Fingerprint = {
   weights: "another model",
   adapters: "other adapters",
   stateFormat: "another version of llama.cpp",

@@ -1,10 +1,9 @@
 // KV state in a file, be it a snapshot or a blob: a section of JSON, then a section for each segment and checkpoint.
 import { crc32 } from "node:zlib";
+import { expectArray, expectInteger, expectObject, expectString, is } from "../core/checks";
 import { KvchatError } from "../core/errors";
-import { expectArray, expectInteger, expectObject, expectString } from "../core/expect";
 import { parseJson } from "../core/json";
 import { breather } from "../core/lifetime";
-import { is } from "../core/options";
 import type { Fingerprint, SavedKv } from "../core/saved-kv";
 
 const HEADER_BYTES = 8;

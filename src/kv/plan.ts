@@ -1,14 +1,11 @@
 import type { Checkpoint } from "../core/saved-kv";
+import { commonLength } from "../prompt/prompt";
 import type { Sequence } from "./cells";
 import type { Memory } from "./memory";
 import type { StoredPath } from "./ram-tier";
 
 /** What one live sequence holds of the wanted tokens, and whether it can go on from there. */
-export interface LiveMatch {
-  sequence: Sequence;
-  common: number;
-  canResume: boolean;
-}
+export type LiveMatch = { sequence: Sequence; common: number; canResume: boolean };
 
 export interface Plan {
   /** The tokens that need no evaluation. */
@@ -32,4 +29,20 @@ export function planReuse({ needsCheckpoints }: Memory, live: readonly LiveMatch
 function longest(live: readonly LiveMatch[], usable: (match: LiveMatch) => number): Omit<Plan, "length"> {
   const liveLength = Math.max(0, ...live.map(usable));
   return { liveLength, source: live.find((match) => liveLength > 0 && usable(match) === liveLength)?.sequence };
+}
+
+/** Below this, evaluating exactly is cheaper than rotating every key in the pool. */
+const MIN_MOVED = 32;
+
+/** Drop `dropped` tokens at `at`, and move the `moved` tokens after them into the gap. */
+export type Shift = { at: number; dropped: number; moved: number };
+
+/** Finds how `wanted` is `held` with a stretch cut out at `at`, where the two part. */
+export function planShift(held: Int32Array, wanted: Int32Array, at: number): Shift | undefined {
+  let best: Shift | undefined;
+  for (let from = at + 1; held.length - from > (best?.moved ?? MIN_MOVED); from++) {
+    const moved = commonLength(held, wanted, Infinity, from, at);
+    if (moved > (best?.moved ?? MIN_MOVED)) best = { at, dropped: from - at, moved };
+  }
+  return best;
 }

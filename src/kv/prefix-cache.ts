@@ -5,9 +5,8 @@ import { type Prompt, type Scoped, shareableLength } from "../prompt/prompt";
 import { positionAt, type Spans, stretchEnd } from "../prompt/spans";
 import { Cells, type Sequence, SPARE_SEQUENCES } from "./cells";
 import type { Memory } from "./memory";
-import { type Plan, planReuse } from "./plan";
+import { type Plan, planReuse, planShift, type Shift } from "./plan";
 import { RamTier, type StoredPath } from "./ram-tier";
-import { planShift, type Shift } from "./shift";
 
 /** The most tokens in a segment. The pool has this many spare cells, to stage one in. */
 export const SEGMENT_TOKENS = 256;
@@ -15,10 +14,7 @@ export const SEGMENT_TOKENS = 256;
 const DISPOSABLE_TAIL = 16;
 const NOTHING: Scoped = { tokens: new Int32Array(0), media: [], headLength: 0, scope: "" };
 
-export interface Lease {
-  sequence: Sequence;
-  tier: "live" | "memory" | "none";
-}
+export type Lease = { sequence: Sequence; tier: "live" | "memory" | "none" };
 
 interface Match extends Plan {
   stored: StoredPath;

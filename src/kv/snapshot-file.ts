@@ -32,9 +32,8 @@ export function readSnapshot(path: string): Promise<Snapshot> {
   return withFile(open(path), async (file) => {
     const { size } = await file.stat();
     const preamble = await readRange(file, 0, PREAMBLE_BYTES);
-    if (preamble.length < PREAMBLE_BYTES || preamble.toString("latin1", 0, MAGIC.length) !== MAGIC) {
+    if (preamble.length < PREAMBLE_BYTES || preamble.toString("latin1", 0, MAGIC.length) !== MAGIC)
       throw new KvchatError("DAMAGED", size === 0 ? "it is empty" : "it is not a kvchat snapshot");
-    }
     const version = preamble.readUInt32LE(MAGIC.length);
     if (version !== VERSION) throw new KvchatError("UNSUPPORTED", `it has format version ${version}; upgrade kvchat`);
     const reader = new SectionReader({ size, read: (at, length) => readRange(file, at, length) }, PREAMBLE_BYTES);

@@ -1,4 +1,4 @@
-import { invalid } from "../core/expect";
+import { invalid } from "../core/checks";
 
 export function handleOf<H>(owner: { handle: H }, name: string): H {
   const found = owner?.handle;

@@ -1,7 +1,7 @@
 import type { ReplyFormat, TemplateHandle } from "../../binding/addon";
 import { addon } from "../../binding/load";
+import { invalid } from "../core/checks";
 import { KvchatError } from "../core/errors";
-import { invalid } from "../core/expect";
 import type { JsonObject } from "../core/json";
 import type { OpenAIMessage } from "../core/openai-shape";
 import type { Model } from "./model";
@@ -52,11 +52,9 @@ export class ChatTemplate {
     const names = addon().templateBuiltInNames();
     const given = override ?? model.info.metadata["tokenizer.chat_template"];
     if (given === undefined) {
-      throw new KvchatError(
-        "INVALID_MODEL",
-        "The model has no chat template, so it may not be a chat model. If it is one, set the chatTemplate " +
-          `option to its Jinja text or to one of: ${names.join(", ")}`,
-      );
+      const advice = `If it is one, set the chatTemplate option to its Jinja text or to one of: ${names.join(", ")}`;
+      const cause = "The model has no chat template, so it may not be a chat model";
+      throw new KvchatError("INVALID_MODEL", `${cause}. ${advice}`);
     }
     const text = given.replace(/^\uFEFF/, "");
     const name = text.trim().toLowerCase();
@@ -74,16 +72,12 @@ export class ChatTemplate {
   }
 
   async render({ time, ...input }: TemplateInput): Promise<Rendering> {
-    const variables = Object.fromEntries(
-      Object.entries(this.timeFormats).map(([name, format]) => [name, addon().formatTime(format, time)]),
-    );
+    const times = Object.entries(this.timeFormats).map(([name, format]) => [name, addon().formatTime(format, time)]);
+    const variables = Object.fromEntries(times);
     const { tools = [], toolChoice = "auto", thinking = true, parallelCalls = true } = input;
     if (!this.#hasTools && (tools.length > 0 || input.messages.some(({ role }) => role === "tool"))) {
-      throw new KvchatError(
-        "UNSUPPORTED",
-        "The chat template cannot show the model tools and their calls. Use a model that was trained for tools, " +
-          "or set the chatTemplate option to a template that has them.",
-      );
+      const advice = "Use a model that was trained for tools, or set the chatTemplate option to a template with them";
+      throw new KvchatError("UNSUPPORTED", `The chat template cannot show the model tools and their calls. ${advice}.`);
     }
     const parallel = parallelCalls && this.#parallelCalls;
     const inputs = { ...input, tools, toolChoice, thinking, parallelCalls: parallel, variables };

@@ -1,5 +1,5 @@
 import type { ContextParameters } from "../../binding/addon";
-import { is, type Options, optional, readOptions } from "../core/options";
+import { is, type Options, optional, readOptions } from "../core/checks";
 import { defaultThreads } from "./threads";
 
 /** An engine takes these too. */

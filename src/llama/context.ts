@@ -1,8 +1,7 @@
 import { markAsUntransferable } from "node:worker_threads";
 import type { ContextHandle, ContextInfo } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { expectArray, invalid } from "../core/expect";
-import { is, type Options, optional, readOptions } from "../core/options";
+import { expectArray, invalid, is, type Options, optional, readOptions } from "../core/checks";
 import { expectTokens, handleOf } from "./arguments";
 import { type ContextOptions, readContextOptions } from "./context-options";
 import type { Model } from "./model";
@@ -135,9 +134,8 @@ export class Context implements AsyncDisposable {
   async restore(sequence: number, state: Uint8Array, options: Options<typeof saveOptions> = {}): Promise<void> {
     const { partial } = readOptions(saveOptions, options, "restore's options");
     // Another thread reads it, so it must neither shrink nor move.
-    if (!(state instanceof Uint8Array) || (state.buffer as ArrayBuffer).resizable) {
+    if (!(state instanceof Uint8Array) || (state.buffer as ArrayBuffer).resizable)
       throw invalid("a Uint8Array of fixed size", "state", state);
-    }
     markAsUntransferable(state.buffer);
     await addon().sequenceRestore(this.handle, sequence, partial, state);
   }

@@ -20,11 +20,9 @@ export function usesGpu(gpu: Gpu | false | undefined, gpuLayers: number | undefi
   const wanted = gpu === undefined ? /./ : BACKEND_NAMES[gpu];
   if (devices().some(({ isGpu, backend }) => isGpu && wanted.test(backend))) return true;
   if (gpu === undefined && gpuLayers === undefined) return false;
-  throw new KvchatError(
-    "UNSUPPORTED",
-    `This build of kvchat finds no ${gpu ?? "GPU"} device. Run "npx kvchat build --gpu ${gpu ?? GPUS.join("|")}" ` +
-      'where its toolkit and driver are installed, then check with "npx kvchat doctor".',
-  );
+  const build = `Run "npx kvchat build --gpu ${gpu ?? GPUS.join("|")}" where its toolkit and driver are installed`;
+  const advice = `${build}, then check with "npx kvchat doctor"`;
+  throw new KvchatError("UNSUPPORTED", `This build of kvchat finds no ${gpu ?? "GPU"} device. ${advice}.`);
 }
 
 /** The CPU's features as this build uses them, and whether kvchat's own kernels run on it. */

@@ -24,13 +24,12 @@ export async function requireGguf(path: string): Promise<void> {
 }
 
 async function readStart(path: string): Promise<string> {
-  try {
-    return (await withFile(open(path), (file) => readRange(file, 0, 32))).toString("latin1");
-  } catch (cause) {
+  const start = await withFile(open(path), (file) => readRange(file, 0, 32)).catch((cause) => {
     if (hasCode(cause, "ENOENT")) throw new KvchatError("NOT_FOUND", `The model file ${path} does not exist`);
-    const reason = hasCode(cause, "EISDIR") ? "it is a folder; name a .gguf file" : (cause as Error).message;
+    const reason = hasCode(cause, "EISDIR") ? "it is a folder; name a .gguf file" : cause.message;
     throw new KvchatError("INVALID_MODEL", `Cannot read ${path}: ${reason}`, { cause });
-  }
+  });
+  return start.toString("latin1");
 }
 
 export function explainLoadFailure(path: string, cause: Error): KvchatError {

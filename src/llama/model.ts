@@ -1,9 +1,8 @@
 import type { MemoryKind, ModelHandle, ModelInfo } from "../../binding/addon";
 import { addon } from "../../binding/load";
+import { expectOneOf, expectString, is, type Options, optional, readOptions } from "../core/checks";
 import { throwIfAborted } from "../core/errors";
-import { expectOneOf, expectString } from "../core/expect";
 import { onAbort } from "../core/lifetime";
-import { is, type Options, optional, readOptions } from "../core/options";
 import { readContextOptions } from "./context-options";
 import { GPUS, type Gpu, usesGpu } from "./devices";
 import { fitsInMemory } from "./memory";

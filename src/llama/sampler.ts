@@ -1,7 +1,7 @@
 import type { ModelHandle, SamplerHandle, SamplerParameters } from "../../binding/addon";
 import { addon } from "../../binding/load";
+import { type Checked, is, type Options, optional, readOptions } from "../core/checks";
 import { MAX_SEED, type SamplingOptions, samplingOptions } from "../core/generation-options";
-import { type Checked, is, type Options, optional, readOptions } from "../core/options";
 import { expectTokens, handleOf } from "./arguments";
 import type { Model } from "./model";
 

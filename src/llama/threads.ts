@@ -16,11 +16,11 @@ export function cgroupCpuQuota(root: string = "/"): number {
     return existsSync(path) ? readFileSync(path, "utf8") : "";
   };
   let quota = Infinity;
-  for (const [, controllers, group] of read("proc/self/cgroup").matchAll(/^\d+:([^:]*):(\/.*)$/gm)) {
-    if (controllers !== "" && !controllers!.split(",").includes("cpu")) continue;
-    const names = group!.split("/");
+  for (const [, controllers = "", group = ""] of read("proc/self/cgroup").matchAll(/^\d+:([^:]*):(\/.*)$/gm)) {
+    if (controllers !== "" && !controllers.split(",").includes("cpu")) continue;
+    const names = group.split("/");
     for (let depth = names.length; depth > 0; depth--) {
-      const file = (name: string): string => read("sys/fs/cgroup", controllers!, ...names.slice(0, depth), name);
+      const file = (name: string): string => read("sys/fs/cgroup", controllers, ...names.slice(0, depth), name);
       const [limit, period] = controllers
         ? [file("cpu.cfs_quota_us"), file("cpu.cfs_period_us")]
         : file("cpu.max").split(" ");

@@ -1,8 +1,6 @@
 import { type ModelHandle, TokenFlag } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { expectBoolean, expectInteger, expectString } from "../core/expect";
-import { MAX_MESSAGE_LENGTH } from "../core/messages";
-import { is, type Options, optional, readOptions } from "../core/options";
+import { expectBoolean, expectInteger, is, isText, type Options, optional, readOptions } from "../core/checks";
 import { expectTokens, handleOf } from "./arguments";
 import type { Model } from "./model";
 import { splitForTokenizer } from "./text-pieces";
@@ -98,7 +96,7 @@ export class Tokenizer {
 
   #pieces(text: string, options: EncodeOptions): { input: string; skip: number }[] {
     const { continues } = readOptions(encodeOptions, options, "the encode options");
-    return splitForTokenizer(expectString(text, "text", MAX_MESSAGE_LENGTH)).map((piece, index) => {
+    return splitForTokenizer(isText(text, "text")).map((piece, index) => {
       const skip = index > 0 || continues ? this.#spaceCatcherLength() : 0;
       return { input: skip > 0 ? SPACE_CATCHER + piece : piece, skip };
     });

@@ -1,8 +1,8 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { downloadFile, HUB_URL, HubApiError, listFiles, modelInfo } from "@huggingface/hub";
+import { invalid } from "../core/checks";
 import { KvchatError, throwIfAborted } from "../core/errors";
-import { invalid } from "../core/expect";
 import type { ResolveOptions } from "../core/progress";
 import { chooseGguf, modelGgufs } from "./choose-files";
 import { convertToGguf } from "./convert/convert";
@@ -32,14 +32,10 @@ export async function resolveHubModel(source: string, options: ResolveOptions): 
   const remote = new RemoteRepository(repo, cache, options);
   const { commit, files } = await remote.list();
   const paths = files.map(({ path }) => path);
-  const fetchFiles = (wanted: string[]): Promise<void> =>
-    remote.download(
-      commit,
-      files.filter(({ path }) => wanted.includes(path)),
-    );
+  const only = (wanted: string[]): HubFile[] => files.filter(({ path }) => wanted.includes(path));
   const gguf = chooseGguf(paths, quant);
   if (gguf) {
-    await fetchFiles(gguf);
+    await remote.download(commit, only(gguf));
     return join(cache.snapshot(commit), gguf[0]!);
   }
   const safetensors = chooseSafetensors(paths);
@@ -48,9 +44,9 @@ export async function resolveHubModel(source: string, options: ResolveOptions): 
     throw new KvchatError("NOT_FOUND", `${repo} has no ${quant ?? "complete"} GGUF. It has ${offered}`);
   }
   // Refuses a model that cannot be converted before its weights are downloaded.
-  await fetchFiles(["config.json"]);
+  await remote.download(commit, only(["config.json"]));
   await readLlamaConfig(cache.snapshot(commit));
-  await fetchFiles(safetensors);
+  await remote.download(commit, only(safetensors));
   await convertToGguf(cache.snapshot(commit), cache.converted(commit), options);
   return cache.converted(commit);
 }
@@ -115,16 +111,12 @@ class RemoteRepository {
       throwIfAborted(this.options.signal, "The download");
       if (cause instanceof HubApiError && [401, 403, 404].includes(cause.statusCode)) {
         const advice = "Check the name; a private or gated model needs HF_TOKEN";
-        throw new KvchatError(
-          "NOT_FOUND",
-          `Hugging Face has no ${this.repo} for you (${cause.statusCode}). ${advice}`,
-          { cause },
-        );
+        const message = `Hugging Face has no ${this.repo} for you (${cause.statusCode}). ${advice}`;
+        throw new KvchatError("NOT_FOUND", message, { cause });
       }
       const reason = ((cause as Error).cause as Error | undefined)?.message ?? (cause as Error).message;
-      throw new KvchatError("DOWNLOAD_FAILED", `${this.repo} is not cached and cannot be downloaded: ${reason}`, {
-        cause,
-      });
+      const message = `${this.repo} is not cached and cannot be downloaded: ${reason}`;
+      throw new KvchatError("DOWNLOAD_FAILED", message, { cause });
     }
   }
 }

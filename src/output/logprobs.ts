@@ -5,14 +5,9 @@ import type { Tokenizer } from "../llama/tokenizer";
 const NEGLIGIBLE = 25;
 
 /** From the model's own distribution, before temperature, penalties or a grammar. */
-export function logprobOf(
-  token: number,
-  logits: Float32Array,
-  alternatives: number,
-  tokenizer: Tokenizer,
-): TokenLogprob {
+export function logprobOf(token: number, logits: Float32Array, top: number, tokenizer: Tokenizer): TokenLogprob {
   const best: number[] = [];
-  const count = Math.max(1, alternatives);
+  const count = Math.max(1, top);
   for (let id = 0, floor = -Infinity; id < logits.length; id++) {
     if (logits[id]! <= floor) continue;
     best.splice(best.findLastIndex((other) => logits[other]! >= logits[id]!) + 1, 0, id);
@@ -27,5 +22,5 @@ export function logprobOf(
     text: tokenizer.decode(Int32Array.of(id), true),
     logprob: logits[id]! - largest - Math.log(sum),
   });
-  return { ...describe(token), top: best.slice(0, alternatives).map(describe) };
+  return { ...describe(token), top: best.slice(0, top).map(describe) };
 }

@@ -2,10 +2,7 @@ import { isArgumentObject, newCallId, type ToolCall } from "../core/calls";
 import type { OpenAIMessage } from "../core/openai-shape";
 import { parseReply, type ReplyFormat } from "../llama/chat-template";
 
-export interface Delta {
-  text: string;
-  reasoning: string;
-}
+export type Delta = { text: string; reasoning: string };
 
 /** llama.cpp's parsers start over each time, so each run is followed by this many times its cost in rest. */
 const REST_FACTOR = 100;

@@ -6,13 +6,10 @@ import { type Prompt, scopeOf } from "./prompt";
 import { type Rendered, Renderer } from "./renderer";
 import { joinSpans } from "./spans";
 
-export interface FormattedPrompt {
-  readonly prompt: Prompt;
-  readonly format: ReplyFormat;
-}
+export type FormattedPrompt = { readonly prompt: Prompt; readonly format: ReplyFormat };
 
 /** More tokens than templates put around one message. */
-const MAX_MESSAGE_OVERHEAD = 24;
+const MAX_MARKUP = 24;
 
 /** Turns requests into prompts. */
 export class PromptBuilder {
@@ -40,10 +37,7 @@ function assemble(request: PromptRequest, { pieces, headLength, fromEnd, format 
   const boundaries = [...(headLength > 0 ? [headLength] : []), ...(turnEnd > headLength ? [turnEnd] : [])];
   // A reply that came without its tokens has no known place, but it ends about where the new messages begin.
   const fresh = request.messages.slice(request.messages.findLastIndex(({ role }) => role === "assistant") + 1);
-  const freshTokens = fresh.reduce(
-    (sum, { tokens, content }) => sum + (tokens ?? content.length) + MAX_MESSAGE_OVERHEAD,
-    0,
-  );
+  const freshTokens = fresh.reduce((sum, { tokens, content }) => sum + (tokens ?? content.length) + MAX_MARKUP, 0);
   const knownLength = Math.max(headLength, length - fromEnd.lastReply + 1, request.draft ? 0 : length - freshTokens);
   const mayShift = request.shiftGroup !== undefined;
   return { prompt: { ...spans, headLength, scope: scopeOf(request), boundaries, knownLength, mayShift }, format };

@@ -32,9 +32,8 @@ export class ExchangeMemo {
   async render(request: PromptRequest): Promise<Rendered> {
     const exchanges = splitIntoExchanges(request.messages);
     const isSafe = exchanges.length >= MIN_EXCHANGES && (await this.#allowsPieces(request));
-    return (
-      (isSafe && (await this.#renderPieces(request, exchanges))) || this.renderer.render(request, [request.messages])
-    );
+    const inPieces = isSafe && (await this.#renderPieces(request, exchanges));
+    return inPieces || this.renderer.render(request, [request.messages]);
   }
 
   async #renderPieces(request: PromptRequest, [first = [], ...rest]: Exchange[]): Promise<Rendered | undefined> {
@@ -56,11 +55,8 @@ export class ExchangeMemo {
         this.#spans.add(exchange.key, exchange.spans, bytes);
       }
       this.#spans.trim();
-      if (unknown.length > 0) continue;
-      return {
-        ...rendered,
-        pieces: [pieces[0] ?? [], ...earlier.map(({ spans = [] }) => spans), ...pieces.slice(-NEWEST)],
-      };
+      const middle = earlier.map(({ spans = [] }) => spans);
+      if (unknown.length === 0) return { ...rendered, pieces: pieces.toSpliced(1, batch.length, ...middle) };
     }
   }
 
@@ -76,12 +72,8 @@ export class ExchangeMemo {
     const asked = messages.filter(({ role }) => role === "user" || role === "system");
     if (this.renderer.switches.some((text) => asked.some(({ content }) => content.includes(text)))) return false;
     const hasCalls = messages.some(({ role, toolCalls }) => role === "tool" || toolCalls);
-    const kind = {
-      reasoning,
-      hasTools: Boolean(tools?.length),
-      hasCalls,
-      hasSystem: asked.some(({ role }) => role === "system"),
-    };
+    const hasSystem = asked.some(({ role }) => role === "system");
+    const kind = { reasoning, hasTools: Boolean(tools?.length), hasCalls, hasSystem };
     const trial = this.#trials.get(JSON.stringify(kind)) ?? this.#passes(trialRequests(kind)).catch(() => false);
     this.#trials.set(JSON.stringify(kind), trial);
     return trial;
@@ -120,12 +112,8 @@ function trialRequests(kind: {
     : [];
   const messages = [0, 1, 2, 3, 4, 5].flatMap((n): PromptMessage[] => {
     const id = `call0000${n}`;
-    const call = {
-      role: "assistant",
-      content: "",
-      reasoning: `Why ${n}`,
-      toolCalls: [{ id, name: "look", arguments: "{}" }],
-    } as const;
+    const toolCalls = [{ id, name: "look", arguments: "{}" }];
+    const call: PromptMessage = { role: "assistant", content: "", reasoning: `Why ${n}`, toolCalls };
     return [
       { role: "user", content: `Question ${n}` },
       ...(kind.hasSystem && n === 2 ? [{ role: "system", content: "Note" } as const] : []),

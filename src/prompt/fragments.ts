@@ -2,11 +2,7 @@ import type { Markup } from "./markup";
 import type { Resolved } from "./placeholders";
 
 /** Tokens that the model generated, and the stretch of the prompt that they spell. */
-export interface Retained {
-  start: number;
-  end: number;
-  tokens: readonly number[];
-}
+export type Retained = { start: number; end: number; tokens: readonly number[] };
 
 /** A stretch of the prompt whose tokens do not depend on its neighbours. */
 export interface Fragment {

@@ -1,7 +1,6 @@
 import type { PromptRequest } from "../core/engine";
 import { KvchatError } from "../core/errors";
 import { ENTRY_BYTES, Lru } from "../core/lru";
-import type { PromptMessage } from "../core/messages";
 import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { joinTokens, type Tokenizer } from "../llama/tokenizer";
@@ -11,7 +10,7 @@ import { Markup } from "./markup";
 import { type Escaper, escaper, resolvePlaceholders } from "./placeholders";
 import { commonLength, scopeOf } from "./prompt";
 import { type Span, textSpan } from "./spans";
-import { DRAFT_END, HEAD_END, writeTemplateInput } from "./template-input";
+import { DRAFT_END, type Groups, HEAD_END, writeTemplateInput } from "./template-input";
 
 /** A prompt in pieces, one for each group of messages that it was rendered from. */
 export interface Rendered {
@@ -40,7 +39,7 @@ export class Renderer {
 
   constructor(
     private readonly template: ChatTemplate,
-    private readonly tokenText: TokenText,
+    readonly tokenText: TokenText,
   ) {
     this.#tokenizer = tokenText.tokenizer;
     this.#markup = new Markup(this.#tokenizer);
@@ -49,7 +48,7 @@ export class Renderer {
   }
 
   /** Renders the request with `groups` in place of its messages. */
-  async render(request: PromptRequest, groups: readonly (readonly PromptMessage[])[]): Promise<Rendered> {
+  async render(request: PromptRequest, groups: Groups): Promise<Rendered> {
     const { input, formatInput, replies, groupMarks } = writeTemplateInput(request, groups, this.#escape);
     const { prompt, ...shownFormat } = await this.template.render(input);
     const format = formatInput ? await this.template.render(formatInput) : shownFormat;
@@ -70,16 +69,14 @@ export class Renderer {
     const { addsBos, bos } = this.#tokenizer;
     const opening = Int32Array.from(addsBos && parts[0]?.[0] !== bos ? [bos] : []);
 
-    const fragmentAt = (offset: number): number =>
-      Math.max(
-        0,
-        fragments.findLastIndex(({ start }) => start <= offset),
-      );
+    const fragmentAt = (offset: number): number => fragments.findLastIndex(({ start }) => start <= offset);
     const count = (from: number, to?: number): number => parts.slice(from, to).reduce((n, { length }) => n + length, 0);
     // White space before the mark may be the user's own.
     const headEnd = text.slice(0, marks.get(HEAD_END) ?? 0).trimEnd().length;
-    const head = fragmentAt(headEnd);
-    const settled = await this.#settledLength(fragments[head], parts[head], headEnd, scope);
+    const head = Math.max(0, fragmentAt(headEnd));
+    const [headFragment, headTokens] = [fragments[head], parts[head]];
+    const settled =
+      headFragment && headTokens ? await this.#settledLength(headFragment, headTokens, headEnd, scope) : 0;
     const replyHeader = count(fragmentAt(request.draft === undefined ? end - shownFormat.replyHeader.length : end));
     const lastReply = anchors.at(-1)?.offset;
 
@@ -107,13 +104,8 @@ export class Renderer {
   }
 
   /** How many of a fragment's tokens are the same whatever text follows `offset`. */
-  async #settledLength(
-    fragment: Fragment | undefined,
-    tokens: Int32Array | undefined,
-    offset: number,
-    scope: string,
-  ): Promise<number> {
-    if (!fragment || !tokens || fragment.tokens) return 0;
+  async #settledLength(fragment: Fragment, tokens: Int32Array, offset: number, scope: string): Promise<number> {
+    if (fragment.tokens) return 0;
     const start = { ...fragment, text: fragment.text.slice(0, offset - fragment.start) };
     const lead = joinTokens(await this.#encodeAll([start], scope));
     return commonLength(tokens, lead, lead.length - (this.#markup.has(lead.at(-1) ?? -1) ? 0 : 1));

@@ -15,11 +15,10 @@ const JSON_STRING = /("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?/g;
 /** What templates look up in a tool's definition. */
 const SCHEMA_WORDS = /^(type|function|name|description|parameters|properties|required|items|enum|object|array|string)$/;
 
-export interface MarkedReply {
-  id: number;
-  text: string;
-  tokens: readonly number[];
-}
+/** A history's messages, in runs whose starts are marked. */
+export type Groups = readonly (readonly PromptMessage[])[];
+
+export type MarkedReply = { id: number; text: string; tokens: readonly number[] };
 
 export interface WrittenInput {
   input: TemplateInput;
@@ -31,11 +30,8 @@ export interface WrittenInput {
 }
 
 /** Escapes every text in a request, and marks the places that the builder must find in the rendering. */
-export function writeTemplateInput(
-  request: PromptRequest,
-  groups: readonly (readonly PromptMessage[])[],
-  { text: hide, name: hideName }: Escaper,
-): WrittenInput {
+export function writeTemplateInput(request: PromptRequest, groups: Groups, escaper: Escaper): WrittenInput {
+  const { text: hide, name: hideName } = escaper;
   const groupMarks = groups.slice(1).map((_, index) => EMPTY_REPLY + 1 + index);
   const hideInJson = (json: string, isName: (text: string, isKey: boolean) => boolean): string =>
     json.replace(JSON_STRING, (whole, literal, colon = "") => {

@@ -15,10 +15,7 @@ export function chatCompletion(given: unknown, model: string, send: Send): Trans
   const head = { id: `chatcmpl-${randomUUID()}`, created: secondsNow(), model };
   let [chunks, calls] = [0, 0];
   const sendChunk = (fields: object): void => send({ ...head, object: "chat.completion.chunk", ...fields });
-  const choice = (delta: object): object => ({
-    index: 0,
-    delta: chunks++ > 0 ? delta : { role: "assistant", ...delta },
-  });
+  const choice = (delta: object): object => ({ index: 0, delta: chunks++ ? delta : { role: "assistant", ...delta } });
   const deltaOf = (event: ReplyEvent): object => {
     if ("call" in event) return { tool_calls: [{ index: calls++, ...toOpenAICall(event.call) }] };
     return event.type === "text" ? { content: event.text } : { reasoning_content: event.text };

@@ -1,13 +1,12 @@
-// biome-ignore lint/suspicious/noExplicitAny: other programs' files, whose messages are checked after translation.
-
 import { type ConversationJson, Transcript } from "../conversation/transcript";
+import { expectArray, expectObject, invalid } from "../core/checks";
 import { KvchatError } from "../core/errors";
-import { expectArray, expectObject, invalid } from "../core/expect";
 import { parseJson } from "../core/json";
 import { type MessageInput, readMessageInput } from "../core/messages";
 import { readOpenAIMessages } from "./messages";
 import { readInputItems } from "./response-items";
 
+// biome-ignore lint/suspicious/noExplicitAny: other programs' files, whose messages are checked after translation.
 type Document = Record<string, any>;
 
 const SHAREGPT_ROLES: Record<string, string> = { human: "user", gpt: "assistant", chatgpt: "assistant" };
@@ -62,9 +61,8 @@ function readSavedConversation(json: Document): MessageInput[] {
 
 function readShareGpt(turns: Document[]): MessageInput[] {
   const roleOf = (from: unknown): unknown => SHAREGPT_ROLES[String(from).trim().toLowerCase()] ?? from;
-  return readOpenAIMessages(
-    expectArray(turns, "conversations").map((turn) => ({ role: roleOf(turn?.from), content: turn?.value })),
-  );
+  const rename = (turn: Document): object => ({ role: roleOf(turn?.from), content: turn?.value });
+  return readOpenAIMessages(expectArray(turns, "conversations").map(rename));
 }
 
 /** The branch that was last shown, without the hidden messages and the steps of ChatGPT's own tools. */

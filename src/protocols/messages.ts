@@ -1,6 +1,6 @@
 import { newCallId, type ToolChoice, type ToolDefinition } from "../core/calls";
+import { expectArray, expectObject, invalid } from "../core/checks";
 import { KvchatError } from "../core/errors";
-import { expectArray, expectObject, invalid } from "../core/expect";
 import type { StopReason } from "../core/generation";
 import type { JsonObject } from "../core/json";
 import { type MessageInput, readMessageInput } from "../core/messages";

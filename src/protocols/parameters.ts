@@ -1,4 +1,4 @@
-import { expectBoolean, expectObject, expectOneOf } from "../core/expect";
+import { expectBoolean, expectObject, expectOneOf } from "../core/checks";
 import type { JsonObject } from "../core/json";
 import type { CompletionRequest } from "../turn/whole-history/complete";
 import { ApiError } from "./api-error";
@@ -7,10 +7,9 @@ import { fromOpenAIToolChoice, fromOpenAITools } from "./messages";
 export type Body = Record<string, unknown>;
 
 /** These cannot change a reply. */
-const IGNORED = "model user metadata service_tier safety_identifier prompt_cache_key prompt_cache_retention".split(" ");
-const COMMON = "stream stream_options store temperature top_p top_k min_p tools tool_choice parallel_tool_calls".split(
-  " ",
-);
+const IGNORED = `model user metadata service_tier safety_identifier prompt_cache_key prompt_cache_retention
+  stream_options`.split(/\s+/);
+const COMMON = "stream store temperature top_p top_k min_p tools tool_choice parallel_tool_calls".split(" ");
 
 /** Drops nulls and values that only restate a default, and refuses by name whatever else is not known. */
 export function readBody(given: unknown, known: readonly string[], defaults: Body): Body {

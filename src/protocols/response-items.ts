@@ -1,5 +1,5 @@
 import { randomUUID } from "node:crypto";
-import { expectArray, expectObject } from "../core/expect";
+import { expectArray, expectObject } from "../core/checks";
 import type { ReplyEvent } from "../core/generation";
 import type { JsonObject } from "../core/json";
 import type { MessageInput } from "../core/messages";
@@ -30,13 +30,9 @@ export function readInputItems(input: unknown): MessageInput[] {
   return readOpenAIMessages(messages);
 }
 
+const TEXT_EXTRAS = { annotations: [], logprobs: [] };
 const KINDS = {
-  text: {
-    part: "output_text",
-    item: { type: "message", role: "assistant" },
-    prefix: "msg",
-    extras: { annotations: [], logprobs: [] },
-  },
+  text: { part: "output_text", item: { type: "message", role: "assistant" }, prefix: "msg", extras: TEXT_EXTRAS },
   reasoning: { part: "reasoning_text", item: { type: "reasoning", summary: [] }, prefix: "rs", extras: {} },
 };
 

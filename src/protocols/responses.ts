@@ -1,7 +1,6 @@
-import { expectOneOf } from "../core/expect";
+import { expectOneOf, is, optional } from "../core/checks";
 import type { JsonObject } from "../core/json";
 import type { MessageInput, PromptMessage } from "../core/messages";
-import { is, optional } from "../core/options";
 import type { Completion } from "../turn/whole-history/complete";
 import type { WindowPolicy } from "../turn/window/policy";
 import { truncateHead } from "../turn/window/truncate-head";
@@ -18,6 +17,7 @@ export interface Chain {
 
 const KNOWN = ["input", "instructions", "previous_response_id", "max_output_tokens", "text", "reasoning", "truncation"];
 const DEFAULTS = { background: false, include: [], top_logprobs: 0 };
+const UNFINISHED = { object: "response", status: "in_progress", error: null, incomplete_details: null, output: [] };
 /** A response repeats these parameters, or gives their defaults. */
 const ECHOED = {
   instructions: null,
@@ -47,11 +47,9 @@ export async function modelResponse(
   const inputs = readInputItems(body.input ?? []);
   const instructions = optional(is.string())(body.instructions as string, "instructions");
   const system = instructions === undefined ? [] : [{ role: "system" as const, content: instructions }];
-  const started = {
-    ...Object.fromEntries(Object.entries(ECHOED).map(([name, usual]) => [name, (body[name] as JsonObject) ?? usual])),
-    ...{ id: newId("resp"), object: "response", created_at: secondsNow(), model, status: "in_progress" },
-    ...{ truncation, store: body.store !== false, error: null, incomplete_details: null, output: [] },
-  };
+  const echoed = Object.entries(ECHOED).map(([name, usual]) => [name, body[name] ?? usual] as [string, JsonObject]);
+  const own = { id: newId("resp"), created_at: secondsNow(), model, truncation, store: body.store !== false };
+  const started = { ...Object.fromEntries(echoed), ...UNFINISHED, ...own };
 
   let sequence = 0;
   const sendEvent = (type: string, fields: object): void =>

@@ -1,18 +1,14 @@
 /** First come, first served within an owner; owners take turns, so none can starve another. */
 export class FairQueue<T> {
   readonly #lines = new Map<string | undefined, Set<T>>();
-  #size = 0;
+  size = 0;
 
   constructor(private readonly ownerOf: (item: T) => string | undefined) {}
-
-  get size(): number {
-    return this.#size;
-  }
 
   add(item: T): void {
     const owner = this.ownerOf(item);
     this.#lines.set(owner, (this.#lines.get(owner) ?? new Set()).add(item));
-    this.#size++;
+    this.size++;
   }
 
   /** The item's owner goes to the back. */
@@ -20,7 +16,7 @@ export class FairQueue<T> {
     const owner = this.ownerOf(item);
     const line = this.#lines.get(owner);
     if (!line?.delete(item)) return;
-    this.#size--;
+    this.size--;
     this.#lines.delete(owner);
     if (line.size > 0) this.#lines.set(owner, line);
   }

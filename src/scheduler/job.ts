@@ -94,12 +94,8 @@ export class RunningJob {
   run(count: number, guessed: number): Run {
     const { id, length } = this.sequence;
     const sampler = count === this.pending ? this.job.output?.sampler : undefined;
-    return {
-      sequence: id,
-      tokens: this.job.contents.tokens.subarray(length, length + count + guessed),
-      sampler,
-      guessed,
-    };
+    const tokens = this.job.contents.tokens.subarray(length, length + count + guessed);
+    return { sequence: id, tokens, sampler, guessed };
   }
 
   /** Takes in a batch that evaluated `count` known tokens, confirmed some guesses and sampled one more token. */

@@ -31,9 +31,8 @@ export class ModelDrafter implements Drafter {
   /** Owns `model` from here on. */
   static async create(model: Model, main: Model, mainContext: Context): Promise<ModelDrafter> {
     const [own, theirs] = [new Tokenizer(model), new Tokenizer(main)];
-    if (own.encode(PROBE).join() !== theirs.encode(PROBE).join() || model.info.memory !== "dense") {
+    if (own.encode(PROBE).join() !== theirs.encode(PROBE).join() || model.info.memory !== "dense")
       throw new KvchatError("INVALID_MODEL", "A draft model needs the main model's vocabulary, and plain attention");
-    }
     const { size, sequences } = mainContext.info;
     const context = await Context.create(model, { size, sequences }, mainContext);
     return new ModelDrafter(model, context, { own: own.size, main: theirs.size });

@@ -1,4 +1,4 @@
-import { defer, onAbort } from "../core/lifetime";
+import { defer, onAbort, type Pending, settled } from "../core/lifetime";
 import type { PrefixCache } from "../kv/prefix-cache";
 import type { Context, DecodeResult } from "../llama/context";
 import { Admission } from "./admission";
@@ -10,18 +10,14 @@ import type { Speculator } from "./speculator";
 const BACKGROUND_SLICE_MS = 20;
 
 /** One job's part of a step: `count` of its known tokens, and `guessed` more after them. */
-interface Share {
-  readonly running: RunningJob;
-  readonly count: number;
-  guessed: number;
-}
+type Share = { readonly running: RunningJob; readonly count: number; guessed: number };
 
 /** Continuous batching: each step takes a token from every stream and a time-bounded chunk of prefill. */
 export class Scheduler {
   readonly admission: Admission;
   readonly pacer: Pacer = new Pacer();
   readonly #errands: (() => Promise<void>)[] = [];
-  #loop: Promise<void> | undefined;
+  loop: Pending;
   #inFlight: readonly Share[] = [];
   #lastRestAt = 0;
   #wake: (() => void) | undefined;
@@ -34,15 +30,11 @@ export class Scheduler {
     this.admission = new Admission(cache);
   }
 
-  get running(): boolean {
-    return this.#loop !== undefined;
-  }
-
   async run(job: Job, signal: AbortSignal | undefined): Promise<JobEnd> {
     this.admission.add(job);
     const stopListening = onAbort(signal, () => this.#cancel(job));
     if (!job.background) this.#wake?.();
-    this.#loop ??= this.#runLoop();
+    this.loop ??= this.#runLoop();
     try {
       return await job.result;
     } finally {
@@ -55,12 +47,8 @@ export class Scheduler {
     const { promise, resolve, reject } = defer<T>();
     this.#errands.push(() => Promise.resolve().then(task).then(resolve, reject));
     this.#wake?.();
-    this.#loop ??= this.#runLoop();
+    this.loop ??= this.#runLoop();
     return promise;
-  }
-
-  async drained(): Promise<void> {
-    while (this.#loop) await this.#loop;
   }
 
   /** Fails every job and waits for native work to end. */
@@ -68,7 +56,7 @@ export class Scheduler {
     this.#failAll(reason);
     if (this.#inFlight.length > 0) this.context.interrupt();
     this.#wake?.();
-    await this.drained();
+    await settled(() => [this.loop]);
   }
 
   /** The caller has its answer at once; the sequence is tidied after the step in flight. */
@@ -96,7 +84,7 @@ export class Scheduler {
         this.#failAll(error);
       }
     }
-    this.#loop = undefined;
+    this.loop = undefined;
   }
 
   async #step(active: readonly RunningJob[]): Promise<void> {

@@ -16,10 +16,7 @@ export interface Drafter {
 }
 
 /** Decaying counts of guessed tokens. */
-interface Tally {
-  right: number;
-  tried: number;
-}
+type Tally = { right: number; tried: number };
 
 const MIN_GAIN = 1.1;
 const MEMORY = 0.8;

@@ -11,11 +11,7 @@ import type { Store } from "../stores/store";
  * A response holds its whole history, so that it outlives those before it. Past the window that would grow without
  * end, so it holds only its own messages, and the rest are the first records of a log that its chain shares.
  */
-interface Stored {
-  response: JsonObject;
-  messages: PromptMessage[];
-  earlier?: { log: string; records: number };
-}
+type Stored = { response: JsonObject; messages: PromptMessage[]; earlier?: { log: string; records: number } };
 
 /** One owner's responses. */
 export class StoredResponses {
@@ -40,12 +36,7 @@ export class StoredResponses {
     const history = [...records.slice(0, earlier?.records).flatMap((record) => record.messages), ...messages];
     const extendLog = async (): Promise<Stored["earlier"]> => {
       // If the log has gone on, another response has continued the same one, and this branch needs a log of its own.
-      const isNext =
-        earlier?.records === records.length &&
-        (await append(log, { messages }).then(
-          () => true,
-          () => false,
-        ));
+      const isNext = earlier?.records === records.length && (await append(log, { messages }).catch(() => false));
       if (isNext) return { ...earlier, records: records.length + 1 };
       const branch = { log: newId("log"), records: 1 };
       return append(this.#journal(branch.log), { messages: history }).then(() => branch);
@@ -71,8 +62,9 @@ export class StoredResponses {
   }
 }
 
-async function append(journal: Journal | undefined, record: Partial<Stored>): Promise<void> {
+async function append(journal: Journal | undefined, record: Partial<Stored>): Promise<true> {
   await journal?.append(record as JsonObject);
+  return true;
 }
 
 function missing(id: unknown): never {

@@ -1,11 +1,10 @@
 import { constants } from "node:fs";
 import { open, readdir, readFile, rm, stat } from "node:fs/promises";
 import { join, resolve } from "node:path";
+import { expectString, readOptions } from "../core/checks";
 import { digest } from "../core/digest";
 import { hasCode, KvchatError } from "../core/errors";
-import { expectString } from "../core/expect";
 import { ifMissing, readRange, withFile, writeAll, writeAtomically } from "../core/files";
-import { readOptions } from "../core/options";
 import { type Line, readLog, successorOf } from "./json-lines";
 import { nextItems, type Position, readListOptions, toPage } from "./paging";
 import { expiry, keyText } from "./rows";

@@ -61,20 +61,19 @@ export async function readLog(bytes: Buffer, path: string): Promise<StoredRecord
   return records;
 }
 
-/** The version that follows `previous`: null if none does, undefined if the log lacks it. Reads only the tail. */
-export async function successorOf(
-  file: FileHandle,
-  previous: string,
-): Promise<{ version: string | null | undefined; isTorn: boolean }> {
+/** `version` is null if none follows, and undefined if the log lacks the one asked about. */
+type Successor = { version: string | null | undefined; isTorn: boolean };
+
+/** The version that follows `previous`. Reads only the tail. */
+export async function successorOf(file: FileHandle, previous: string): Promise<Successor> {
   const { size } = await file.stat();
   for (let length = Math.min(size, TAIL_BYTES); ; length = Math.min(size, 4 * length)) {
     const bytes = await readRange(file, size - length, length);
     const lines = [...splitLines(bytes)].slice(length < size ? 1 : 0);
     const mentions = lines.filter((text) => text.includes(previous)).flatMap((text) => parseLine(text) ?? []);
     const isTorn = bytes.at(-1) !== NEWLINE;
-    if (mentions.some(({ version }) => version === previous)) {
+    if (mentions.some(({ version }) => version === previous))
       return { version: mentions.find((line) => line.previous === previous)?.version ?? null, isTorn };
-    }
     if (length === size) return { version: undefined, isTorn };
   }
 }

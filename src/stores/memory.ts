@@ -1,4 +1,4 @@
-import { is, type Options, optional, readOptions } from "../core/options";
+import { is, type Options, optional, readOptions } from "../core/checks";
 import { nextItems, readListOptions, toPage } from "./paging";
 import { expiry, keyText, parseRecords } from "./rows";
 import { type Store, type StoreKey, type StoreOptions, storeOptions } from "./store";
@@ -51,14 +51,8 @@ export function memoryStore(options: MemoryStoreOptions = {}): Store {
     async list(paging) {
       const { owner, limit, before } = readListOptions(paging);
       const own = [...unexpired().values()].filter((log) => log.owner === owner);
-      return toPage(
-        nextItems(
-          own.map(({ id, updatedAt }) => ({ id, updatedAt, tieBreak: keyText(id) })),
-          before,
-          limit,
-        ),
-        limit,
-      );
+      const items = own.map(({ id, updatedAt }) => ({ id, updatedAt, tieBreak: keyText(id) }));
+      return toPage(nextItems(items, before, limit), limit);
     },
     delete: async (key) => unexpired().has(nameOf(key)) && remove(nameOf(key)),
   };

@@ -1,12 +1,8 @@
-import { invalid } from "../core/expect";
-import { readOptions } from "../core/options";
+import { invalid, readOptions } from "../core/checks";
 import { type ConversationPage, type ListOptions, listOptions } from "./store";
 
 /** A place in a listing. `tieBreak` orders the conversations that were written at the same time. */
-export interface Position {
-  updatedAt: number;
-  tieBreak: string;
-}
+export type Position = { updatedAt: number; tieBreak: string };
 
 export function readListOptions(options: ListOptions = {}): { owner?: string; limit: number; before: Position } {
   const { owner, limit, cursor } = readOptions(listOptions, options, "the list options");
@@ -36,6 +32,8 @@ export function toPage(items: (Position & { id: string })[], limit: number): Con
 }
 
 /** A row of a database's listing, whose id is `keyText` and breaks ties. */
-export function listedRow({ id, updated_at }: { id: string; updated_at: number | string }): Position & { id: string } {
+export type ListedRow = { id: string; updated_at: number | string };
+
+export function listedRow({ id, updated_at }: ListedRow): Position & { id: string } {
   return { id: JSON.parse(id), updatedAt: Number(updated_at), tieBreak: id };
 }

@@ -1,6 +1,5 @@
-import { expectFunction } from "../core/expect";
-import { type Options, readOptions } from "../core/options";
-import { listedRow, readListOptions, toPage } from "./paging";
+import { expectFunction, type Options, readOptions } from "../core/checks";
+import { type ListedRow, listedRow, readListOptions, toPage } from "./paging";
 import { expiry, keyText, parseRecords, tableOptions } from "./rows";
 import type { Store, StoreKey, StoreOptions } from "./store";
 
@@ -58,7 +57,7 @@ export function postgresStore(client: PostgresClient, options: PostgresStoreOpti
     async append(key, previous, { version, data }) {
       const values = [...nameOf(key), version, Date.now(), JSON.stringify(data)];
       if (previous !== null) return (await query(advance, ...values, previous, oldest())).length > 0;
-      if (options.ttlMs !== undefined) await query(sweep, ...nameOf(key), oldest());
+      if (ttlMs !== undefined) await query(sweep, ...nameOf(key), oldest());
       return (await query(create, ...values)).length > 0;
     },
     async read(key) {
@@ -66,26 +65,16 @@ export function postgresStore(client: PostgresClient, options: PostgresStoreOpti
         WHERE ${named} AND updated_at >= $3 ORDER BY position`;
       return parseRecords(await query(text, ...nameOf(key), oldest()));
     },
-    async list(listOptions) {
-      const { owner, limit, before } = readListOptions(listOptions);
+    async list(paging) {
+      const { owner, limit, before } = readListOptions(paging);
       const text = `SELECT id, updated_at FROM ${logs} WHERE owner = $1 AND updated_at >= $2 AND (updated_at, id) < ($3, $4)
         ORDER BY updated_at DESC, id DESC LIMIT $5`;
-      const rows = await query<Parameters<typeof listedRow>[0]>(
-        text,
-        keyText(owner),
-        oldest(),
-        before.updatedAt,
-        before.tieBreak,
-        limit + 1,
-      );
-      return toPage(rows.map(listedRow), limit);
+      const values = [keyText(owner), oldest(), before.updatedAt, before.tieBreak, limit + 1];
+      return toPage((await query<ListedRow>(text, ...values)).map(listedRow), limit);
     },
     async delete(key) {
-      const [row] = await query<{ live: boolean }>(
-        `DELETE FROM ${logs} WHERE ${named} RETURNING updated_at >= $3 AS live`,
-        ...nameOf(key),
-        oldest(),
-      );
+      const text = `DELETE FROM ${logs} WHERE ${named} RETURNING updated_at >= $3 AS live`;
+      const [row] = await query<{ live: boolean }>(text, ...nameOf(key), oldest());
       return row?.live ?? false;
     },
   };

@@ -1,6 +1,5 @@
+import { expectFunction, is, type Options, optional, readOptions } from "../core/checks";
 import { digest } from "../core/digest";
-import { expectFunction } from "../core/expect";
-import { is, type Options, optional, readOptions } from "../core/options";
 import { listedRow, readListOptions, toPage } from "./paging";
 import { expiry, keyText, parseRecords } from "./rows";
 import { type Store, type StoreKey, type StoreOptions, storeOptions } from "./store";
@@ -49,51 +48,28 @@ export function redisStore(client: RedisClient, options: RedisStoreOptions = {})
   const indexOf = (owner: string | undefined): string => `${prefix}{${digest(keyText(owner))}}`;
   const logOf = ({ owner, id }: StoreKey): string => `${indexOf(owner)}:${digest(keyText(id))}`;
   const sortable = (time: number): string => String(Math.max(0, time)).padStart(TIME_DIGITS, "0");
-  const run = async (script: string, key: StoreKey, ...args: string[]): Promise<boolean> =>
-    Number(
-      await client.sendCommand([
-        "EVAL",
-        script,
-        "3",
-        logOf(key),
-        `${logOf(key)}:head`,
-        indexOf(key.owner),
-        keyText(key.id),
-        ...args,
-      ]),
-    ) > 0;
+  const run = async (script: string, key: StoreKey, ...args: string[]): Promise<boolean> => {
+    const keys = [logOf(key), `${logOf(key)}:head`, indexOf(key.owner)];
+    return Number(await client.sendCommand(["EVAL", script, "3", ...keys, keyText(key.id), ...args])) > 0;
+  };
   return {
-    append: (key, previous, { version, data }) =>
-      run(
-        APPEND,
-        key,
-        previous ?? "",
-        version,
-        `${version} ${JSON.stringify(data)}`,
-        sortable(Date.now()),
-        sortable(oldest()),
-        String(ttlMs ?? ""),
-      ),
+    append(key, previous, { version, data }) {
+      const times = [sortable(Date.now()), sortable(oldest()), String(ttlMs ?? "")];
+      return run(APPEND, key, previous ?? "", version, `${version} ${JSON.stringify(data)}`, ...times);
+    },
     async read(key) {
       const rows = (await client.sendCommand(["LRANGE", logOf(key), "0", "-1"])) as string[];
       return parseRecords(
         rows.map((row) => ({ version: row.slice(0, row.indexOf(" ")), data: row.slice(row.indexOf(" ")) })),
       );
     },
-    async list(listOptions) {
-      const { owner, limit, before } = readListOptions(listOptions);
-      const range = [
-        `(${sortable(before.updatedAt)}${before.tieBreak}`,
-        `[${sortable(oldest())}`,
-        "LIMIT",
-        "0",
-        String(limit + 1),
-      ];
-      const members = (await client.sendCommand(["ZREVRANGEBYLEX", indexOf(owner), ...range])) as string[];
-      return toPage(
-        members.map((member) => listedRow({ id: member.slice(TIME_DIGITS), updated_at: member.slice(0, TIME_DIGITS) })),
-        limit,
-      );
+    async list(paging) {
+      const { owner, limit, before } = readListOptions(paging);
+      const range = [`(${sortable(before.updatedAt)}${before.tieBreak}`, `[${sortable(oldest())}`];
+      const command = ["ZREVRANGEBYLEX", indexOf(owner), ...range, "LIMIT", "0", String(limit + 1)];
+      const members = (await client.sendCommand(command)) as string[];
+      const rows = members.map((each) => ({ id: each.slice(TIME_DIGITS), updated_at: each.slice(0, TIME_DIGITS) }));
+      return toPage(rows.map(listedRow), limit);
     },
     delete: (key) => run(DELETE, key),
   };

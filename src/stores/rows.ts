@@ -1,6 +1,5 @@
-import { invalid } from "../core/expect";
+import { invalid, optional } from "../core/checks";
 import { breather } from "../core/lifetime";
-import { optional } from "../core/options";
 import { type StoredRecord, storeOptions } from "./store";
 
 /** Any string as plain text without NUL or lone surrogates, which databases refuse or change. */

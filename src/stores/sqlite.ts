@@ -1,7 +1,6 @@
 import { setImmediate } from "node:timers/promises";
-import { expectFunction } from "../core/expect";
-import { type Options, readOptions } from "../core/options";
-import { listedRow, readListOptions, toPage } from "./paging";
+import { expectFunction, type Options, readOptions } from "../core/checks";
+import { type ListedRow, listedRow, readListOptions, toPage } from "./paging";
 import { expiry, keyText, parseRecords, tableOptions } from "./rows";
 import type { Store, StoreKey, StoreOptions } from "./store";
 
@@ -89,18 +88,18 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
     async read(key) {
       const [log] = sql.find.all(...nameOf(key), oldest()) as { key: number }[];
       const batches = [];
-      for (let after = log ? 0 : undefined; after !== undefined; ) {
-        const rows = sql.read.all(log!.key, after) as { position: number; version: string; data: string }[];
+      for (let after: number | undefined = 0; log && after !== undefined; ) {
+        const rows = sql.read.all(log.key, after) as { position: number; version: string; data: string }[];
         batches.push(await parseRecords(rows));
         after = rows[READ_BATCH - 1]?.position;
         if (after !== undefined) await setImmediate();
       }
       return batches.flat();
     },
-    async list(listOptions) {
-      const { owner, limit, before } = readListOptions(listOptions);
+    async list(paging) {
+      const { owner, limit, before } = readListOptions(paging);
       const rows = sql.list.all(keyText(owner), oldest(), before.updatedAt, before.tieBreak, limit + 1);
-      return toPage((rows as Parameters<typeof listedRow>[0][]).map(listedRow), limit);
+      return toPage((rows as ListedRow[]).map(listedRow), limit);
     },
     delete: async (key) => sql.delete.run(...nameOf(key), oldest()).changes > 0,
   };

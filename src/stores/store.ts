@@ -1,5 +1,5 @@
+import { is, isOwner, type Options, optional } from "../core/checks";
 import type { JsonObject } from "../core/json";
-import { is, isOwner, type Options, optional } from "../core/options";
 
 /** Ids are per owner, so one owner cannot tell which ids another uses. */
 export interface StoreKey {

@@ -15,21 +15,9 @@ export interface ConformanceCheck {
   run(): Promise<void>;
 }
 
-const AWKWARD = [
-  "../up",
-  "a/b\\c",
-  "'; DROP TABLE x; --",
-  "nul\0",
-  "lone \uD800",
-  "lone \uD801",
-  "😀",
-  "A",
-  "a",
-  "a ",
-  "*",
-  "null",
-  "x".repeat(256),
-];
+const LIKE_SYNTAX = ["../up", "a/b\\c", "'; DROP TABLE x; --", "*", "null"];
+const EASILY_CHANGED = ["nul\0", "lone \uD800", "lone \uD801", "😀", "A", "a", "a ", "x".repeat(256)];
+const AWKWARD = [...LIKE_SYNTAX, ...EASILY_CHANGED];
 const TTL_MS = 1000;
 /** Longer than any file system's or database's clock takes to tick. */
 const TICK_MS = 15;
@@ -93,19 +81,9 @@ const checks: Record<string, (store: Store) => Promise<void>> = {
       pages.push(await store.list({ owner: key.owner, limit: 4, cursor: pages.at(-1)!.cursor }));
     const listed = pages.flatMap(({ conversations }) => conversations);
     assert.equal(pages.length, 3);
-    assert.deepEqual(
-      [
-        listed[0]!.id,
-        ...listed
-          .slice(1)
-          .map(({ id }) => id)
-          .sort(),
-      ],
-      [key.id, ...others.sort()],
-    );
-    assert.ok(
-      listed.every(({ updatedAt }, index) => updatedAt <= (listed[index - 1]?.updatedAt ?? Date.now() + TTL_MS)),
-    );
+    const [latest, ...earlier] = listed.map(({ id }) => id);
+    assert.deepEqual([latest, earlier.sort()], [key.id, others.sort()]);
+    assert.ok(listed.every(({ updatedAt }, i) => updatedAt <= (listed[i - 1]?.updatedAt ?? Date.now() + TTL_MS)));
   },
 
   async "deletes, and refuses a writer from before the deletion"(store) {
@@ -119,13 +97,8 @@ const checks: Record<string, (store: Store) => Promise<void>> = {
   },
 
   async "holds a conversation with calls, branches and state, between two writers"(store) {
-    const engine = scriptedEngine([
-      { reasoning: "hm", toolCalls: [{ name: "ask", arguments: { z: 1, a: 2 } }] },
-      "one",
-      "two",
-      "lost",
-      "three",
-    ]);
+    const calling = { reasoning: "hm", toolCalls: [{ name: "ask", arguments: { z: 1, a: 2 } }] };
+    const engine = scriptedEngine([calling, "one", "two", "lost", "three"]);
     const location = { store, ...key, tools: [tool({ name: "ask" })] };
     const chat = await Conversation.create(engine, { ...location, system: "s" });
     chat.state.cart = [1];
@@ -151,10 +124,8 @@ async function checkExpiry(store: Store): Promise<void> {
   await setTimeout(0.55 * TTL_MS);
   await store.append(kept, first.version, record());
   await setTimeout(0.55 * TTL_MS);
-  assert.deepEqual(
-    [await idsOf(store, key.owner), await store.read(key), (await store.read(kept)).length],
-    [["kept"], [], 2],
-  );
+  assert.deepEqual([await idsOf(store, key.owner), await store.read(key)], [["kept"], []]);
+  assert.equal((await store.read(kept)).length, 2);
   assert.equal(await store.append(key, expiring.version, record()), false);
   assert.equal(await store.append(key, null, record()), true);
   assert.equal((await store.read(key)).length, 1);
@@ -166,14 +137,8 @@ async function checkExpiry(store: Store): Promise<void> {
  * @example
  * for (const { name, run } of storeConformance((options) => myStore(options))) test(name, run);
  */
-export function storeConformance(
-  create: StoreFactory,
-  { expiry = true }: { expiry?: boolean } = {},
-): ConformanceCheck[] {
+export function storeConformance(create: StoreFactory, { expiry = true } = {}): ConformanceCheck[] {
   const common = Object.entries(checks).map(([name, check]) => ({ name, run: async () => check(await create({})) }));
-  const expiring = {
-    name: "expires a conversation after its last write",
-    run: async () => checkExpiry(await create({ ttlMs: TTL_MS })),
-  };
-  return expiry ? [...common, expiring] : common;
+  const run = async (): Promise<void> => checkExpiry(await create({ ttlMs: TTL_MS }));
+  return expiry ? [...common, { name: "expires a conversation after its last write", run }] : common;
 }

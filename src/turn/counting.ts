@@ -6,10 +6,8 @@ export async function measureMessage(engine: Engine, input: MessageInput): Promi
   return createMessage({ ...input, tokens: await countMessage(engine, input) });
 }
 
-export async function countMessage(
-  engine: Engine,
-  { content, reasoning, toolCalls = [] }: MessageInput,
-): Promise<number> {
+export async function countMessage(engine: Engine, input: MessageInput): Promise<number> {
+  const { content, reasoning, toolCalls = [] } = input;
   let tokens = 0;
   for (const text of [content, reasoning, ...toolCalls.map((call) => call.arguments)])
     if (text) tokens += await engine.countTokens(text);

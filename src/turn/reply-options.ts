@@ -1,8 +1,7 @@
 import type { ToolChoice } from "../core/calls";
+import { expectOneOf, invalid, is, type Options, optional, readOptions } from "../core/checks";
 import type { PromptRequest } from "../core/engine";
-import { expectOneOf, invalid } from "../core/expect";
 import { type GenerationOptions, generationOptions } from "../core/generation-options";
-import { is, type Options, optional, readOptions } from "../core/options";
 import { type CompiledSchema, compileSchema, type Schema } from "./tools/schema";
 import type { Tool } from "./tools/tool";
 
@@ -36,11 +35,9 @@ export function readReplyOptions(options: ReplyOptions<Schema | undefined>, tool
   const { schema, grammar, reasoning, toolChoice, maxSteps } = readOptions(replyOptions, options, "the reply options");
   if (schema && grammar) throw invalid("either a schema or a grammar", "the reply options", options);
   checkToolChoice(toolChoice, tools, Boolean(schema || grammar));
-  const generation = Object.fromEntries(
-    Object.entries(options).filter(([name, value]) => name in generationOptions && value !== null),
-  );
+  const given = Object.entries(options).filter(([name, value]) => name in generationOptions && value !== null);
   const prompt = { toolChoice, schema: schema?.json, ...(reasoning !== undefined && { reasoning }) };
-  return { generation, prompt, schema, maxSteps };
+  return { generation: Object.fromEntries(given), prompt, schema, maxSteps };
 }
 
 function readToolChoice(choice: ToolChoice, name: string): ToolChoice {

@@ -29,11 +29,7 @@ export interface TurnInput extends TurnOptions {
   startedAt: number;
 }
 
-export interface TurnOutcome {
-  added: readonly Message[];
-  window: SavedWindow;
-  result: ReplyResult<unknown>;
-}
+export type TurnOutcome = { added: readonly Message[]; window: SavedWindow; result: ReplyResult<unknown> };
 
 /** One run of the model. */
 interface Step extends Generation {
@@ -126,11 +122,11 @@ class Turn {
     const sameWindow = { ...this.setting, policy: { select: () => selection.window } };
     const lookahead = new Lookahead(sameWindow, this.#history, this.input.window);
     lookahead.startWhenIdle();
-    const runAll = (): Promise<(MessageInput | undefined)[]> =>
-      Promise.all(toolCalls.map((call) => runCall(tools, { call, signal, owner }, emit)));
-    const results = await asHandlersOf(waiter, runAll);
+    const results = await asHandlersOf(waiter, () =>
+      Promise.all(toolCalls.map((call) => runCall(tools, { call, signal, owner }, emit))),
+    );
     lookahead.controller.abort();
-    await this.#add(results.filter((result) => result !== undefined));
+    await this.#add(results.flat());
   }
 
   /** Undefined if every call has its result, and the model goes on. */

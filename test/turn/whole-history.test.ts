@@ -117,17 +117,18 @@ test.each(MEMORY_KINDS)(
     const options = { contextSize: 400, cache: { dir: temporaryFolder() } };
     const { send } = client({ window: summarize({ write, maxTokens: 8 }) });
     const watch = watchDecodes();
-    let reply;
+    let omitted = 0;
     for (let turn = 0; turn < 16; turn++) {
       const engine = await tinyEngine(options, { architecture });
-      reply = await send(engine, words(20, turn));
+      const reply = await send(engine, words(20, turn));
       if (turn > 0) expect(reply.usage.evaluatedTokens).toBeLessThan(40);
-      if (reply.window.omitted > 0) expect(shown(watch, engine)).toContain("the gist");
+      omitted = reply.window.omitted;
+      if (omitted > 0) expect(shown(watch, engine)).toContain("the gist");
       await engine.idle();
       await engine.dispose();
     }
     const summarised = write.mock.calls.reduce((sum, [{ messages }]) => sum + messages.length, 0);
-    expect(reply.window.omitted).toBeGreaterThan(10);
+    expect(omitted).toBeGreaterThan(10);
     expect(summarised).toBeLessThan(32);
     await expectColdEqual((await tinyEngine({}, { architecture })).model, watch.draws.slice(-12));
   },

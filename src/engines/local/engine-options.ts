@@ -1,5 +1,4 @@
-import { invalid } from "../../core/expect";
-import { is, type Options, optional } from "../../core/options";
+import { invalid, is, type Options, optional } from "../../core/checks";
 import type { Progress } from "../../core/progress";
 import type { BlobStore } from "../../kv/blobs/blob-store";
 import { folderBlobs } from "../../kv/blobs/folder";

@@ -1,6 +1,5 @@
+import { type Checked, expectInteger, expectString, readOptions } from "../../core/checks";
 import { KvchatError, throwIfAborted } from "../../core/errors";
-import { expectInteger, expectString } from "../../core/expect";
-import { type Checked, readOptions } from "../../core/options";
 import { SPARE_SEQUENCES } from "../../kv/cells";
 import { fingerprinter } from "../../kv/fingerprint";
 import { memoryOf } from "../../kv/memory";
@@ -15,6 +14,8 @@ import { ModelDrafter } from "../../scheduler/model-drafter";
 import { type Drafter, MAX_GUESSES } from "../../scheduler/speculator";
 import { type EngineOptions, engineOptions } from "./engine-options";
 import { LocalEngine } from "./local-engine";
+
+type Settings = Checked<typeof engineOptions>;
 
 const DEFAULT_CONTEXT_SIZE = 4096;
 
@@ -43,15 +44,11 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
   try {
     const fitFor = contextFor(settings, settings.contextSize ?? DEFAULT_CONTEXT_SIZE);
     const model = await load(source, { gpuLayers, adapters, fitFor });
-    const fingerprint = await fingerprinter(model.shards, model.adapters, kvType);
+    const fingerprint = await fingerprinter(model, kvType);
     const template = await ChatTemplate.load(model, settings.chatTemplate);
     const trained = model.info.trainedContextSize;
-    const contextSize = expectInteger(
-      settings.contextSize ?? Math.min(DEFAULT_CONTEXT_SIZE, trained),
-      "contextSize",
-      8,
-      trained,
-    );
+    const { contextSize = Math.min(DEFAULT_CONTEXT_SIZE, trained) } = settings;
+    expectInteger(contextSize, "contextSize", 8, trained);
     const context = await Context.create(model, contextFor(settings, contextSize));
     loaded.push(context);
 
@@ -73,10 +70,7 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
   }
 }
 
-function contextFor(
-  { parallel, poolSize, threads, kvType }: Checked<typeof engineOptions>,
-  contextSize: number,
-): ContextOptions {
+function contextFor({ parallel, poolSize, threads, kvType }: Settings, contextSize: number): ContextOptions {
   const sequences = (parallel ?? 4) + SPARE_SEQUENCES;
   const size = expectInteger(poolSize ?? contextSize * (parallel ?? 1), "poolSize", contextSize) + SEGMENT_TOKENS;
   return { size, sequences, maxOutputs: sequences + MAX_GUESSES, threads, kvType };

@@ -1,8 +1,8 @@
 import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, Snapshots } from "../../core/engine";
-import { contextOverflow, disposed, KvchatError } from "../../core/errors";
+import { contextOverflow, KvchatError } from "../../core/errors";
 import { addUsage, emptyUsage, type Generation, type Usage } from "../../core/generation";
 import { type GenerationOptions, readGenerationOptions } from "../../core/generation-options";
-import { keepAlive } from "../../core/lifetime";
+import { type Pending, settled } from "../../core/lifetime";
 import type { Fingerprint } from "../../core/saved-kv";
 import type { BlobStore } from "../../kv/blobs/blob-store";
 import { type BlobStats, BlobTier } from "../../kv/blobs/blob-tier";
@@ -21,7 +21,7 @@ import type { HitCounts } from "../../scheduler/admission";
 import { Job, type JobEnd } from "../../scheduler/job";
 import { Scheduler } from "../../scheduler/scheduler";
 import { type Drafter, Speculator } from "../../scheduler/speculator";
-import { IdleQueue } from "../idle-queue";
+import { BaseEngine } from "../base-engine";
 import { type GenerationParts, generateLocally } from "./local-generation";
 
 /** The engine owns all of these. */
@@ -51,8 +51,7 @@ export interface EngineStats {
 }
 
 /** A model in this process, serving any number of conversations. Made by `loadEngine`. */
-export class LocalEngine implements Engine {
-  readonly contextSize: number;
+export class LocalEngine extends BaseEngine implements Engine {
   readonly model: Model;
   readonly tokenizer: Tokenizer;
   readonly snapshots: Snapshots;
@@ -63,23 +62,19 @@ export class LocalEngine implements Engine {
   readonly #builder: PromptBuilder;
   readonly #cache: PrefixCache;
   readonly #scheduler: Scheduler;
-  readonly #idleQueue: IdleQueue;
-  readonly #turns = new Set<Promise<unknown>>();
   #usage = emptyUsage();
   #liveBytes = 0;
-  #disposal: Promise<void> | undefined;
 
   constructor(parts: EngineParts) {
     const { model, context, contextSize, drafter, blobs } = parts;
+    const cache = new PrefixCache(context, memoryOf(model.info), parts.memoryBytes);
+    super(contextSize, cache.capacity);
     this.#parts = parts;
-    this.contextSize = contextSize;
     this.model = model;
     this.tokenizer = new Tokenizer(model);
-    const tokenText = new TokenText(this.tokenizer);
-    this.#builder = new PromptBuilder(parts.template, tokenText);
-    this.#cache = new PrefixCache(context, memoryOf(model.info), parts.memoryBytes);
+    this.#builder = new PromptBuilder(parts.template, new TokenText(this.tokenizer));
+    this.#cache = cache;
     this.#scheduler = new Scheduler(context, this.#cache, drafter && new Speculator(drafter));
-    this.#idleQueue = new IdleQueue(this.#cache.capacity, () => this.#untilQuiet());
     const transfer = new Transfer(this.#cache, (task) => this.#scheduler.betweenSteps(task), parts.fingerprint);
     const build = this.#build.bind(this);
     this.blobs = blobs && new BlobTier(blobs.store, blobs.fingerprint, transfer);
@@ -88,40 +83,34 @@ export class LocalEngine implements Engine {
       import: async (request, saved) => transfer.import((await build(request)).prompt, saved),
     };
     const { renderer } = this.#builder;
-    this.#generation = { model, tokenText, renderer, contextSize, build, run: this.#run.bind(this) };
+    this.#generation = { model, renderer, contextSize, build, run: this.#run.bind(this) };
   }
 
   async countTokens(text: string): Promise<number> {
-    this.#noteRequest();
+    this.noteRequest();
     return countPlain(this.#builder.renderer, text);
   }
 
   async measure(request: PromptRequest): Promise<number> {
-    return (await this.#countIfHopeless(request)) ?? cellsOf((await this.#build(request)).prompt);
+    return (await this.#countIfHopeless(request)) || cellsOf((await this.#build(request)).prompt);
   }
 
   async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
     const { maxQueue } = this.#parts;
-    if (this.#turns.size >= this.#cache.capacity + maxQueue) {
+    if (this.turns.size >= this.#cache.capacity + maxQueue)
       throw new KvchatError("QUEUE_FULL", `${maxQueue} turns are already waiting. Retry later or raise maxQueue.`);
-    }
     this.blobs?.allowWrites(request);
     const turn = this.#countIfHopeless(request).then((tokens) => {
-      if (tokens !== undefined) throw contextOverflow("The prompt", tokens, this.contextSize);
+      if (tokens) throw contextOverflow("The prompt", tokens, this.contextSize);
       return generateLocally(this.#generation, request, readGenerationOptions(options), hooks);
     });
-    this.#turns.add(turn);
-    try {
-      const generation = await turn;
-      this.#usage = addUsage(this.#usage, generation.usage);
-      return generation;
-    } finally {
-      this.#turns.delete(turn);
-    }
+    const generation = await this.track(turn);
+    this.#usage = addUsage(this.#usage, generation.usage);
+    return generation;
   }
 
   async prepare(request: PromptRequest, { signal, background }: PrepareOptions): Promise<void> {
-    if ((await this.#countIfHopeless(request)) !== undefined) return;
+    if (await this.#countIfHopeless(request)) return;
     // The last word's tokens change as it is typed, and this memory cannot take a token back.
     const draft = this.#cache.memory.needsCheckpoints && request.draft ? withoutLastWord(request.draft) : request.draft;
     const { prompt } = await this.#build(draft === request.draft ? request : { ...request, draft });
@@ -129,22 +118,13 @@ export class LocalEngine implements Engine {
     await this.#run(request, new Job(prompt, request.owner, background), signal);
   }
 
-  whenIdle(task: () => Promise<void>, signal: AbortSignal): void {
-    if (!this.#disposal) this.#idleQueue.add(task, signal);
-  }
-
-  async idle(): Promise<void> {
-    do await keepAlive(Promise.all([this.#untilQuiet(), this.#idleQueue.drained(), this.blobs?.writes.drained()]));
-    while (this.#turns.size > 0 || this.#scheduler.running || this.#idleQueue.running || this.blobs?.writes.size);
-  }
-
   /** While the engine is busy, `bytes.live` is as of the previous call. */
   stats(): EngineStats {
-    this.#requireOpen();
+    this.closing.signal.throwIfAborted();
     const readLiveBytes = (): void => {
       this.#liveBytes = this.#cache.liveSequences > 0 ? this.#parts.context.usedBytes() : 0;
     };
-    if (this.#scheduler.running) this.#scheduler.betweenSteps(readLiveBytes).catch(() => {});
+    if (this.#scheduler.loop) this.#scheduler.betweenSteps(readLiveBytes).catch(() => {});
     else readLiveBytes();
     const { hits, active, waiting } = this.#scheduler.admission;
     return {
@@ -158,21 +138,16 @@ export class LocalEngine implements Engine {
     };
   }
 
-  /** Fails unfinished turns with `DISPOSED`, finishes writing segments, and frees the model. */
-  dispose(): Promise<void> {
-    this.#disposal ??= (async () => {
-      this.#idleQueue.clear();
-      await this.#scheduler.stop(disposed());
-      await this.blobs?.close();
-      await this.#scheduler.drained();
-      this.#cache.ram.clear();
-      for (const part of [this.#parts.drafter, this.#parts.context, this.model]) await part?.dispose();
-    })();
-    return this.#disposal;
+  protected work(): { computing: Pending[]; writing: Pending } {
+    return { computing: [...this.turns, this.#scheduler.loop], writing: this.blobs?.writes.tail };
   }
 
-  [Symbol.asyncDispose](): Promise<void> {
-    return this.dispose();
+  protected async release(): Promise<void> {
+    await this.#scheduler.stop(this.closing.signal.reason);
+    await this.blobs?.close();
+    await settled(() => [this.#scheduler.loop]);
+    this.#cache.ram.clear();
+    for (const part of [this.#parts.drafter, this.#parts.context, this.model]) await part?.dispose();
   }
 
   async #run(request: PromptRequest, job: Job, signal: AbortSignal | undefined): Promise<JobEnd> {
@@ -181,7 +156,7 @@ export class LocalEngine implements Engine {
     if (held < job.contents.knownLength && !job.background) {
       await blobs?.load(request, job.known, held, this.#scheduler.pacer.estimate(job.length - held), signal);
     }
-    this.#requireOpen();
+    this.closing.signal.throwIfAborted();
     const end = await this.#scheduler.run(job, signal);
     // A draft is not yet part of the conversation, and may never be.
     if (!request.draft && job.evaluatedTokens > 0) blobs?.store(request, job.known);
@@ -189,28 +164,13 @@ export class LocalEngine implements Engine {
   }
 
   #build(request: PromptRequest): Promise<FormattedPrompt> {
-    this.#noteRequest();
+    this.noteRequest();
     return this.#builder.build(request);
   }
 
-  async #countIfHopeless(request: PromptRequest): Promise<number | undefined> {
-    this.#noteRequest();
+  async #countIfHopeless(request: PromptRequest): Promise<number | false> {
+    this.noteRequest();
     return countIfOver(this.#builder.renderer, request, 2 * this.contextSize);
-  }
-
-  async #untilQuiet(): Promise<void> {
-    while (this.#turns.size > 0 || this.#scheduler.running) {
-      await Promise.allSettled([...this.#turns, this.#scheduler.drained()]);
-    }
-  }
-
-  #requireOpen(): void {
-    if (this.#disposal) throw disposed();
-  }
-
-  #noteRequest(): void {
-    this.#requireOpen();
-    this.#idleQueue.disturb();
   }
 }
 

@@ -4,20 +4,15 @@ import { emptyUsage, type Generation } from "../../core/generation";
 import type { GenerationSettings } from "../../core/generation-options";
 import type { Model } from "../../llama/model";
 import { Sampler } from "../../llama/sampler";
-import type { TokenText } from "../../llama/token-text";
 import { joinTokens } from "../../llama/tokenizer";
 import { ReplyWriter } from "../../output/reply-writer";
-import type { FormattedPrompt } from "../../prompt/builder";
-import type { Renderer } from "../../prompt/renderer";
+import type { PromptBuilder } from "../../prompt/builder";
 import { cellsOf } from "../../prompt/spans";
 import { Job, type JobEnd } from "../../scheduler/job";
 
-export interface GenerationParts {
+export interface GenerationParts extends Pick<PromptBuilder, "build" | "renderer"> {
   model: Model;
-  tokenText: TokenText;
-  renderer: Renderer;
   contextSize: number;
-  build(request: PromptRequest): Promise<FormattedPrompt>;
   run(request: PromptRequest, job: Job, signal: AbortSignal | undefined): Promise<JobEnd>;
 }
 
@@ -34,7 +29,7 @@ export async function generateLocally(
   const usage = { ...emptyUsage(), promptTokens: cellsOf(prompt) + prefix.length };
   if (usage.promptTokens >= contextSize) throw contextOverflow("The prompt", usage.promptTokens, contextSize);
 
-  const writer = new ReplyWriter(parts.tokenText, format, options, prefix, hooks.onEvent);
+  const writer = new ReplyWriter(parts.renderer.tokenText, format, options, prefix, hooks.onEvent);
   // Some templates open a reasoning block whatever they are told; a budget of nothing closes it.
   const reasoningBudget = request.reasoning === false || hooks.direct ? 0 : (options.reasoningBudget ?? -1);
   const usesFormat = format.structured || (format.reasons && reasoningBudget >= 0);
@@ -48,10 +43,8 @@ export async function generateLocally(
     sampler.accept(prefix, { inReply: true });
     for (let current = prompt; ; ) {
       const contents = { ...current, tokens: joinTokens([current.tokens, writer.tokens]) };
-      const room = Math.min(
-        contextSize - 1 - cellsOf(contents),
-        (options.maxTokens ?? Infinity) - writer.generatedTokens,
-      );
+      const allowed = (options.maxTokens ?? Infinity) - writer.generatedTokens;
+      const room = Math.min(contextSize - 1 - cellsOf(contents), allowed);
       const output = { sampler, room, onToken: writer.push.bind(writer) };
       const job = new Job(contents, request.owner, hooks.background ?? false, output);
       const end = await parts.run(request, job, options.signal);

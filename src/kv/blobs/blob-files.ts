@@ -28,18 +28,15 @@ export class BlobFiles {
     const previous = folderOf({ ...home, cacheKey: home.previousCacheKey ?? home.cacheKey });
     const keys = names.choose(await this.#list([names.headFolder, names.ownFolder, previous], signal), held);
     const found = await Promise.all(keys.map((key) => this.#get(key, readKv, signal)));
-    return {
-      segments: found.flatMap((kv) => kv?.segments ?? []),
-      checkpoints: found.flatMap((kv) => kv?.checkpoints ?? []),
-    };
+    const kvs = found.filter((kv) => kv !== undefined);
+    return { segments: kvs.flatMap((kv) => kv.segments), checkpoints: kvs.flatMap((kv) => kv.checkpoints) };
   }
 
   /** Writes what the store lacks, and deletes blobs that the conversation has moved on from. */
   async write(home: Home, prompt: Prompt, { segments, checkpoints }: Holdings, signal: AbortSignal): Promise<void> {
     const names = new BlobNames(this.#model, prompt, folderOf(home));
-    const others = new Map(
-      (await this.#list([names.headFolder, names.ownFolder], signal)).map((blob) => [blob.key, blob]),
-    );
+    const listed = await this.#list([names.headFolder, names.ownFolder], signal);
+    const others = new Map(listed.map((blob) => [blob.key, blob]));
     let bytes = 0;
     const put = async (key: string, read: () => Promise<Partial<SavedKv>>): Promise<void> => {
       bytes += others.get(key)?.bytes ?? 0;
@@ -81,11 +78,7 @@ export class BlobFiles {
   }
 
   /** Undefined if the blob is missing or damaged. A damaged one is deleted, so that it is written again. */
-  async #get<T>(
-    key: string,
-    parse: (reader: SectionReader) => Promise<T>,
-    signal: AbortSignal,
-  ): Promise<T | undefined> {
+  async #get<T>(key: string, parse: (from: SectionReader) => Promise<T>, signal: AbortSignal): Promise<T | undefined> {
     const bytes = await this.store.get(key, signal).catch(() => undefined);
     if (bytes === undefined) return undefined;
     this.counts.readBytes += bytes.length;

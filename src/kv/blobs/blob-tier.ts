@@ -1,6 +1,6 @@
 import type { Blobs, Home } from "../../core/engine";
 import { rethrowAs } from "../../core/errors";
-import { Serial, untilAborted } from "../../core/lifetime";
+import { Serial, settled, untilAborted } from "../../core/lifetime";
 import { Lru } from "../../core/lru";
 import type { Fingerprint } from "../../core/saved-kv";
 import type { Prompt } from "../../prompt/prompt";
@@ -92,7 +92,7 @@ export class BlobTier implements Blobs {
   /** Finishes the pending writes, unless they take too long. */
   async close(): Promise<void> {
     const timer = setTimeout(() => this.#deadlines.close(), CLOSE_TIMEOUT_MS);
-    await this.writes.drained();
+    await settled(() => [this.writes.tail]);
     clearTimeout(timer);
     this.#deadlines.close();
   }

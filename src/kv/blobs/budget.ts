@@ -54,11 +54,7 @@ export class Budget {
   }
 }
 
-export async function deleteBlobs(
-  store: BlobStore,
-  blobs: readonly { key: string }[],
-  signal: AbortSignal,
-): Promise<void> {
+export async function deleteBlobs(store: BlobStore, blobs: { key: string }[], signal: AbortSignal): Promise<void> {
   const keys = blobs.filter(isOwn).map(({ key }) => key);
   if (keys.length > 0) await store.delete(keys, signal);
 }

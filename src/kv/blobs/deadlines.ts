@@ -24,10 +24,8 @@ export class Deadlines {
 
   async within<T>(milliseconds: number, work: Work<T>, callers?: AbortSignal): Promise<T> {
     const { controller, release } = following(callers, this.#closing.signal);
-    const timer = setTimeout(
-      () => controller.abort(new Error(`no answer within ${Math.round(milliseconds)} ms`)),
-      milliseconds,
-    );
+    const giveUp = (): void => controller.abort(new Error(`no answer within ${Math.round(milliseconds)} ms`));
+    const timer = setTimeout(giveUp, milliseconds);
     try {
       const result = await untilAborted(controller.signal, () => work(controller.signal));
       this.#failuresInARow = 0;

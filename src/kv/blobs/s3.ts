@@ -5,8 +5,7 @@ import {
   paginateListObjectsV2,
   type S3Client,
 } from "@aws-sdk/client-s3";
-import { expectFunction } from "../../core/expect";
-import { is, type Options, optional, readOptions } from "../../core/options";
+import { expectFunction, is, type Options, optional, readOptions } from "../../core/checks";
 import type { BlobInfo, BlobStore } from "./blob-store";
 
 const s3Options = {

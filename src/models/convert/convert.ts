@@ -6,11 +6,8 @@ import { listTensors } from "./safetensors";
 import { vocabularyMetadata } from "./vocabulary";
 
 /** Writes the transformers checkpoint in `folder` to `path` as a Q8_0 GGUF. */
-export async function convertToGguf(
-  folder: string,
-  path: string,
-  { onProgress, signal }: ResolveOptions,
-): Promise<void> {
+export async function convertToGguf(folder: string, path: string, options: ResolveOptions): Promise<void> {
+  const { onProgress, signal } = options;
   const config = await readLlamaConfig(folder);
   const metadata = { ...llamaMetadata(config), ...(await vocabularyMetadata(folder, config.vocab_size)) };
   const tensors = llamaTensors(config, await listTensors(folder));

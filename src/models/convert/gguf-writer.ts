@@ -2,11 +2,7 @@ import { GGMLQuantizationType, type GGUFTypedMetadata, GGUFValueType, serializeG
 import { writeAtomically } from "../../core/files";
 import { Q8_BLOCK, Q8_BLOCK_BYTES, quantizeQ8 } from "./numbers";
 
-export interface MetadataValue {
-  type: GGUFValueType;
-  subType?: GGUFValueType;
-  value: unknown;
-}
+export type MetadataValue = { type: GGUFValueType; subType?: GGUFValueType; value: unknown };
 export type Metadata = Record<string, MetadataValue>;
 
 export interface Tensor {
@@ -57,9 +53,8 @@ export function encode({ name, shape, quantize, values }: Tensor): EncodedTensor
 export function writeGguf(path: string, metadata: Metadata, tensors: readonly EncodedTensor[]): Promise<void> {
   return writeAtomically(path, async (file) => {
     const counts = { version: count(3), tensor_count: { type: GGUFValueType.UINT64, value: BigInt(tensors.length) } };
-    const header = [
-      serializeGgufMetadata({ ...counts, ...metadata } as unknown as GGUFTypedMetadata, { alignment: 1 }),
-    ];
+    const fields = { ...counts, ...metadata } as unknown as GGUFTypedMetadata;
+    const header = [serializeGgufMetadata(fields, { alignment: 1 })];
     let offset = 0;
     for (const tensor of tensors) {
       header.push(describe(tensor, offset));
@@ -77,14 +72,8 @@ export function writeGguf(path: string, metadata: Metadata, tensors: readonly En
 function describe({ name, shape, type }: EncodedTensor, offset: number): Buffer {
   const u32 = (value: number): Buffer => Buffer.from(Uint32Array.of(value).buffer);
   const u64 = (value: number): Buffer => Buffer.from(BigUint64Array.of(BigInt(value)).buffer);
-  return Buffer.concat([
-    u64(Buffer.byteLength(name)),
-    Buffer.from(name),
-    u32(shape.length),
-    ...shape.map(u64),
-    u32(type),
-    u64(offset),
-  ]);
+  const label = Buffer.from(name);
+  return Buffer.concat([u64(label.length), label, u32(shape.length), ...shape.map(u64), u32(type), u64(offset)]);
 }
 
 function padding(length: number): Buffer {

@@ -1,11 +1,8 @@
 import { readFile } from "node:fs/promises";
 import { join } from "node:path";
-import { KvchatError } from "../../core/errors";
+import { rethrowAs } from "../../core/errors";
 
-export async function readJson<T>(folder: string, name: string): Promise<T> {
-  try {
-    return JSON.parse(await readFile(join(folder, name), "utf8"));
-  } catch (cause) {
-    throw new KvchatError("INVALID_MODEL", `Cannot read the model's ${name}: ${(cause as Error).message}`, { cause });
-  }
+export function readJson<T>(folder: string, name: string): Promise<T> {
+  const reading = readFile(join(folder, name), "utf8");
+  return reading.then(JSON.parse).catch(rethrowAs("INVALID_MODEL", `Cannot read the model's ${name}`));
 }

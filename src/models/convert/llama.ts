@@ -58,11 +58,8 @@ export async function readLlamaConfig(folder: string): Promise<LlamaConfig> {
 }
 
 export function cannotConvert(what: string): KvchatError {
-  return new KvchatError(
-    "UNSUPPORTED",
-    `The repository has no GGUF, and kvchat converts only Llama models with byte-level BPE, not ${what}. ` +
-      "Name a repository that has GGUF files.",
-  );
+  const cause = `The repository has no GGUF, and kvchat converts only Llama models with byte-level BPE, not ${what}`;
+  return new KvchatError("UNSUPPORTED", `${cause}. Name a repository that has GGUF files.`);
 }
 
 export function llamaMetadata(config: LlamaConfig): Metadata {

@@ -12,11 +12,7 @@ export interface StoredTensor {
   read(length: number): AsyncIterable<Float32Array>;
 }
 
-interface HeaderEntry {
-  dtype: string;
-  shape: number[];
-  data_offsets: [number, number];
-}
+type HeaderEntry = { dtype: string; shape: number[]; data_offsets: [number, number] };
 
 const FORMATS: Record<string, { bytes: number; decode(buffer: ArrayBuffer): Float32Array }> = {
   F32: { bytes: 4, decode: (buffer) => new Float32Array(buffer) },

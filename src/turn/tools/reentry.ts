@@ -1,9 +1,7 @@
 import { AsyncLocalStorage } from "node:async_hooks";
 import { KvchatError } from "../../core/errors";
 
-interface Wait {
-  readonly conversation: object;
-}
+type Wait = { readonly conversation: object };
 
 const callers = new AsyncLocalStorage<readonly Wait[]>();
 const waits = new Set<Wait>();
@@ -24,8 +22,6 @@ export async function asHandlersOf<T>(conversation: object, handlers: () => Prom
 /** A handler that waited for its own conversation would wait for ever. */
 export function refuseFromHandler(conversation: object): void {
   if (!callers.getStore()?.some((wait) => wait.conversation === conversation && waits.has(wait))) return;
-  throw new KvchatError(
-    "BUSY",
-    "A tool handler cannot call the conversation that is waiting for it. It may set `state`, which is saved with the turn.",
-  );
+  const advice = "It may set `state`, which is saved with the turn";
+  throw new KvchatError("BUSY", `A tool handler cannot call the conversation that is waiting for it. ${advice}.`);
 }

@@ -7,25 +7,19 @@ export function resultText(result: unknown): string {
   return typeof result === "string" ? result : (JSON.stringify(result) ?? "null");
 }
 
-/** The result of a call, or undefined if the application must give it. Errors and aborts are results too. */
-export async function runCall(
-  tools: readonly Tool[],
-  context: ToolContext,
-  emit: Emit,
-): Promise<MessageInput | undefined> {
+/** The result of a call, or nothing if the application must give it. Errors and aborts are results too. */
+export async function runCall(tools: readonly Tool[], context: ToolContext, emit: Emit): Promise<MessageInput | []> {
   const { call, signal } = context;
   const tool = tools.find(({ name }) => name === call.name);
-  if (tool && !tool.run) return undefined;
+  if (tool && !tool.run) return [];
   const attempt = async (): Promise<string> => {
     if (!tool?.run) throw new Error(`There is no tool named ${call.name}`);
     return resultText(await tool.run(context));
   };
+  const describe = (error: Error): unknown => (signal.aborted ? "The call was aborted" : (error?.message ?? error));
   const outcome = await untilAborted(signal, attempt).then(
     (content) => ({ content, isError: false }),
-    (error) => ({
-      content: `Error: ${signal.aborted ? "The call was aborted" : (error?.message ?? error)}`,
-      isError: true,
-    }),
+    (error) => ({ content: `Error: ${describe(error)}`, isError: true }),
   );
   emit({ type: "toolResult", call, ...outcome });
   return { role: "tool", toolCallId: call.id, content: outcome.content };

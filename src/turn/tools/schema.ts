@@ -1,5 +1,5 @@
-import { KvchatError } from "../../core/errors";
-import { expectObject, invalid } from "../../core/expect";
+import { expectObject, invalid } from "../../core/checks";
+import { rethrowAs } from "../../core/errors";
 import { frozenJson, type JsonObject } from "../../core/json";
 
 type Outcome<Output> =
@@ -34,19 +34,15 @@ export function compileSchema(schema: Schema, name: string): CompiledSchema {
   const json = frozenJson(given as JsonObject, name);
   const { length } = JSON.stringify(json);
   if (length > MAX_SCHEMA_LENGTH) throw invalid(`at most ${MAX_SCHEMA_LENGTH} characters of JSON`, name, length);
-  return {
-    json,
-    validate: standard ? (value) => validateStandard(standard, value) : (value) => validatePlain(json, value),
-  };
+  return { json, validate: (value) => (standard ? validateStandard(standard, value) : validatePlain(json, value)) };
 }
 
 async function validateStandard(standard: StandardSchema["~standard"], value: unknown): Promise<unknown> {
   const outcome = await standard.validate(value);
   if (!outcome.issues) return outcome.value;
   const step = (part: unknown): string => String((part as { key?: unknown })?.key ?? part);
-  throw new Error(
-    outcome.issues.map(({ message, path = [] }) => `${["#", ...path.map(step)].join("/")}: ${message}`).join("; "),
-  );
+  const faults = outcome.issues.map(({ message, path = [] }) => `${["#", ...path.map(step)].join("/")}: ${message}`);
+  throw new Error(faults.join("; "));
 }
 
 async function validatePlain(json: JsonObject, value: unknown): Promise<unknown> {
@@ -61,7 +57,6 @@ export async function parseValue(schema: CompiledSchema, text: string): Promise<
   try {
     return await schema.validate(JSON.parse(text));
   } catch (cause) {
-    const message = `The reply ${text.slice(0, 200)} does not fit the schema: ${(cause as Error).message}`;
-    throw new KvchatError("INVALID_OUTPUT", message, { cause });
+    return rethrowAs("INVALID_OUTPUT", `The reply ${text.slice(0, 200)} does not fit the schema`)(cause);
   }
 }

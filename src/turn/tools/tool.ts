@@ -1,6 +1,5 @@
 import { expectToolName, type ToolCall, type ToolDefinition } from "../../core/calls";
-import { expectArray, invalid } from "../../core/expect";
-import { is, type Options, optional, readOptions } from "../../core/options";
+import { expectArray, invalid, is, type Options, optional, readOptions } from "../../core/checks";
 import { compileSchema, type Schema, type ValueOf } from "./schema";
 
 export interface ToolContext {
@@ -41,12 +40,8 @@ const MAX_TOOLS = 512;
  * const status = tool({ name: "status", parameters: z.object({ order: z.number() }), handler: ({ order }) => find(order) });
  */
 export function tool<const S extends Schema>(options: ToolOptions<S>): Tool {
-  const { name, description, parameters, handler } = readOptions(
-    toolOptions,
-    options,
-    "a tool",
-    `the tool ${options?.name}'s `,
-  );
+  const whose = `the tool ${options?.name}'s `;
+  const { name, description, parameters, handler } = readOptions(toolOptions, options, "a tool", whose);
   const run: Tool["run"] =
     handler &&
     (async (context) => handler((await parameters.validate(JSON.parse(context.call.arguments))) as never, context));

@@ -1,9 +1,8 @@
+import { invalid, isOwner } from "../../core/checks";
 import type { Engine } from "../../core/engine";
 import { hasCode, KvchatError } from "../../core/errors";
-import { invalid } from "../../core/expect";
 import type { Emit } from "../../core/generation";
 import type { MessageInput } from "../../core/messages";
-import { isOwner } from "../../core/options";
 import { Reply, type ReplyResult } from "../reply";
 import { type ReplyOptions, readReplyOptions } from "../reply-options";
 import type { Schema } from "../tools/schema";
@@ -52,7 +51,7 @@ async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, sign
   const options = readReplyOptions(rest, tools);
   const system = messages[0]?.role === "system" ? messages[0].content : undefined;
   const history = system === undefined ? messages : messages.slice(1);
-  const chat = await WholeHistory.recognise(engine, isOwner(owner, "owner"), history);
+  const chat = await WholeHistory.recognise(engine, history, isOwner(owner, "owner"));
 
   const { id, time, memo, window: before } = chat.carried;
   const identity = { ...chat.home, time, shiftGroup: policy.kv === "shift" ? id : undefined };

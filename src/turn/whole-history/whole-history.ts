@@ -52,11 +52,7 @@ export class WholeHistory {
     this.carried = { id, time, window, memo: (window.start > 0 && latest?.memo) || new Map() };
   }
 
-  static async recognise(
-    engine: Engine,
-    owner: string | undefined,
-    given: readonly MessageInput[],
-  ): Promise<WholeHistory> {
+  static async recognise(engine: Engine, given: readonly MessageInput[], owner?: string): Promise<WholeHistory> {
     const memo = memos.get(engine) ?? new Lru(MEMO_BYTES);
     memos.set(engine, memo);
     const hashed = await hashHistory(owner, given);

@@ -1,8 +1,7 @@
-import { expectInteger, expectObject } from "../../core/expect";
+import { expectInteger, expectObject, is } from "../../core/checks";
 import type { GenerationOptions } from "../../core/generation-options";
 import { frozenJson, type Json } from "../../core/json";
 import { type PromptMessage, readMessageInput } from "../../core/messages";
-import { is } from "../../core/options";
 import type { HistoryView } from "./history-view";
 
 /** What the model sees: the system prompt, pinned turns, `lead`, then the history from `start` on. */

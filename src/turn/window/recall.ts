@@ -1,6 +1,5 @@
-import { expectFunction } from "../../core/expect";
+import { expectFunction, is, type Options, optional, readOptions } from "../../core/checks";
 import { breather, Serial } from "../../core/lifetime";
-import { is, type Options, optional, readOptions } from "../../core/options";
 import { pinnedBefore, snapToTurn } from "./compose";
 import { type HistoryView, lastQuestion } from "./history-view";
 import { isPolicy, type WindowPolicy } from "./policy";

@@ -1,6 +1,6 @@
 import type MiniSearch from "minisearch";
+import { invalid } from "../../core/checks";
 import { digest } from "../../core/digest";
-import { invalid } from "../../core/expect";
 import { ENTRY_BYTES, Lru } from "../../core/lru";
 
 /** Finds, among the texts added so far, those nearest a query. Both return positions in order of adding. */
@@ -46,7 +46,7 @@ export class LexicalIndex implements SearchIndex {
       return postings <= MAX_POSTINGS && this.#frequency(word) <= everyday;
     });
     const results = this.#index.search(telling.join(" "));
-    return results.filter(({ score }) => score >= results[0]!.score * MIN_RELATIVE_SCORE).map(({ id }) => id);
+    return results.filter(({ score }) => score >= (results[0]?.score ?? 0) * MIN_RELATIVE_SCORE).map(({ id }) => id);
   }
 
   #frequency(word: string): number {
@@ -58,20 +58,17 @@ export class LexicalIndex implements SearchIndex {
 export function remembering(embed: Embed): Embed {
   const known = new Lru<string, Float32Array>(REMEMBERED_VECTOR_BYTES);
   return async (texts) => {
-    const keys = texts.map((text) => digest(text));
-    const vectors = keys.map((key) => known.get(key));
-    const missing = [...vectors.keys()].filter((index) => vectors[index] === undefined);
-    const made = missing.length > 0 ? await embed(missing.map((index) => texts[index]!)) : [];
-    if (made?.length !== missing.length || made.some((vector) => !vector?.length)) {
+    const entries = texts.map((text) => ({ text, key: digest(text), vector: known.get(digest(text)) }));
+    const missing = entries.filter(({ vector }) => vector === undefined);
+    const made = missing.length > 0 ? await embed(missing.map(({ text }) => text)) : [];
+    if (made?.length !== missing.length || made.some((vector) => !vector?.length))
       throw invalid(`${missing.length} vectors of one size`, "the result of embed", made);
-    }
-    for (const [position, index] of missing.entries()) {
-      const vector = Float32Array.from(made[position]!);
-      vectors[index] = vector;
-      known.add(keys[index]!, vector, vector.byteLength + ENTRY_BYTES);
+    for (const [index, entry] of missing.entries()) {
+      entry.vector = Float32Array.from(made[index] ?? []);
+      known.add(entry.key, entry.vector, entry.vector.byteLength + ENTRY_BYTES);
     }
     known.trim();
-    return vectors as Float32Array[];
+    return entries.map(({ vector }) => vector ?? []);
   };
 }
 
@@ -85,17 +82,18 @@ export class VectorIndex implements SearchIndex {
   }
 
   async search(query: string): Promise<number[]> {
-    const [wanted] = await this.#unitVectors([query]);
-    const scores = this.#vectors.map((vector) => dot(vector, wanted!));
-    return [...scores.keys()].filter((index) => scores[index]! > 0).sort((a, b) => scores[b]! - scores[a]!);
+    const [wanted = new Float32Array()] = await this.#unitVectors([query]);
+    const scores = this.#vectors
+      .map((vector, index) => ({ index, score: dot(vector, wanted) }))
+      .filter(({ score }) => score > 0);
+    return scores.sort((a, b) => b.score - a.score).map(({ index }) => index);
   }
 
   async #unitVectors(texts: string[]): Promise<Float32Array[]> {
     const vectors = await this.embed(texts);
     const size = this.#vectors[0]?.length ?? vectors[0]?.length;
-    if (vectors.some((vector) => vector.length !== size)) {
+    if (vectors.some((vector) => vector.length !== size))
       throw invalid(`${texts.length} vectors of one size`, "the result of embed", vectors);
-    }
     return vectors.map((values) => {
       const vector = Float32Array.from(values);
       const length = Math.sqrt(dot(vector, vector)) || 1;

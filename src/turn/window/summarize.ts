@@ -1,6 +1,5 @@
-import { expectString } from "../../core/expect";
+import { expectString, is, type Options, optional, readOptions } from "../../core/checks";
 import type { Message, PromptMessage } from "../../core/messages";
-import { is, type Options, optional, readOptions } from "../../core/options";
 import { isPolicy, type Window, type WindowPolicy, type WindowView } from "./policy";
 import { firstWhere, truncateHead } from "./truncate-head";
 

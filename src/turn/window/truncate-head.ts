@@ -1,4 +1,4 @@
-import { is, type Options, optional, readOptions } from "../../core/options";
+import { is, type Options, optional, readOptions } from "../../core/checks";
 import type { Window, WindowPolicy, WindowView } from "./policy";
 
 const truncateOptions = {
@@ -13,11 +13,7 @@ const truncateOptions = {
 };
 export interface TruncateHeadOptions extends Options<typeof truncateOptions> {}
 
-interface Limits {
-  tokens: number;
-  messages: number;
-  ageMs: number;
-}
+type Limits = { tokens: number; messages: number; ageMs: number };
 
 /** Drops the oldest turns, many at a time, so that the prefix then stays cached for many turns. */
 export function truncateHead(options: TruncateHeadOptions = {}): WindowPolicy {

@@ -1,15 +1,52 @@
+import { inspect } from "node:util";
 import { KvchatError } from "./errors";
-import {
-  expectArray,
-  expectBoolean,
-  expectFunction,
-  expectInteger,
-  expectNumber,
-  expectObject,
-  expectOneOf,
-  expectSignal,
-  expectString,
-} from "./expect";
+
+export function invalid(expected: string, name: string, received: unknown): KvchatError {
+  const shown = inspect(received, { depth: 0, maxStringLength: 60, maxArrayLength: 4, breakLength: Infinity });
+  return new KvchatError("INVALID_ARGUMENT", `Expected ${expected} for ${name} but received ${shown}`);
+}
+
+export function expectNumber(value: unknown, name: string, min: number, max: number): number {
+  if (typeof value === "number" && value >= min && value <= max) return value;
+  throw invalid(`a number from ${min} to ${max}`, name, value);
+}
+
+export function expectInteger(value: unknown, name: string, min: number, max: number = 2 ** 31 - 1): number {
+  if (typeof value === "number" && Number.isInteger(value) && value >= min && value <= max) return value;
+  throw invalid(`an integer from ${min} to ${max}`, name, value);
+}
+
+export function expectString(value: unknown, name: string, maxLength: number = Infinity): string {
+  if (typeof value !== "string") throw invalid("a string", name, value);
+  if (value.length > maxLength) throw invalid(`at most ${maxLength} characters`, name, value.length);
+  return value;
+}
+
+export function expectBoolean(value: unknown, name: string): boolean {
+  if (typeof value === "boolean") return value;
+  throw invalid("true or false", name, value);
+}
+
+export function expectFunction<T>(value: T, name: string): T {
+  if (typeof value === "function") return value;
+  throw invalid("a function", name, value);
+}
+
+export function expectOneOf<const T extends string>(value: unknown, name: string, choices: readonly T[]): T {
+  if (choices.includes(value as T)) return value as T;
+  throw invalid(choices.map((choice) => `"${choice}"`).join(" or "), name, value);
+}
+
+export function expectArray<T>(value: readonly T[], name: string, maxLength: number = Infinity): readonly T[] {
+  if (!Array.isArray(value)) throw invalid("an array", name, value);
+  if (value.length > maxLength) throw invalid(`at most ${maxLength} items`, name, value.length);
+  return value;
+}
+
+export function expectObject<T>(value: T, name: string): T {
+  if (typeof value === "object" && value !== null && !Array.isArray(value)) return value;
+  throw invalid("an object", name, value);
+}
 
 /** Returns an option's value as it will be used, or throws an error that has its `name`. */
 export type Check<Given, Read = Given> = (value: Given, name: string) => Read;
@@ -26,16 +63,11 @@ export type Options<D> = Omit<Given<D>, OptionalNames<D>> & Partial<Pick<Given<D
 export type Checked<D extends Declaration> = { [Name in keyof D]: ReturnType<D[Name]> };
 
 /** Refuses unknown names, since a misspelt option would otherwise be ignored in silence. */
-export function readOptions<D extends Declaration>(
-  declared: D,
-  given: Options<D>,
-  what: string,
-  path = "",
-): Checked<D> {
-  const unknown = Object.keys(expectObject(given, what)).find((name) => !Object.hasOwn(declared, name));
+export function readOptions<D extends Declaration>(declared: D, given: Options<D>, of: string, path = ""): Checked<D> {
+  const unknown = Object.keys(expectObject(given, of)).find((name) => !Object.hasOwn(declared, name));
   if (unknown !== undefined) {
     const known = Object.keys(declared).join(", ");
-    throw new KvchatError("INVALID_ARGUMENT", `Unknown option "${unknown}" in ${what}. Known: ${known}`);
+    throw new KvchatError("INVALID_ARGUMENT", `Unknown option "${unknown}" in ${of}. Known: ${known}`);
   }
   const read: Record<string, unknown> = {};
   for (const [name, check] of Object.entries(declared)) {
@@ -61,13 +93,16 @@ function within<T, Limits extends unknown[]>(expect: Expect<T, Limits>): (...lim
 
 export const is = {
   boolean: expectBoolean as Check<boolean>,
-  signal: expectSignal as Check<AbortSignal>,
   string: within(expectString),
   number: within(expectNumber),
   integer: within(expectInteger),
   /** Up to the largest exact integer, as for bytes and milliseconds. */
   amount: (min: number): Check<number> => is.integer(min, Number.MAX_SAFE_INTEGER),
   callback: <T>(): Check<T> => expectFunction,
+  signal(value: AbortSignal, name: string): AbortSignal {
+    if (value instanceof AbortSignal) return value;
+    throw invalid("an AbortSignal", name, value);
+  },
   oneOf<const T extends string>(choices: readonly T[]): Check<T> {
     return (value, name) => expectOneOf(value, name, choices);
   },
@@ -83,8 +118,11 @@ export const is = {
   },
 };
 
-export const MAX_KEY_LENGTH = 256;
-
+/** Milliseconds since 1970, as far as a Date goes. */
+export const isTime = is.number(0, 8.64e15);
+/** A message or a prompt: up to four times the text of a million-token window. */
+export const isText = is.string(2 ** 24);
+/** An id or an owner. */
+export const isKey = is.string(256);
 /** Unlike other options, it may not be null: a failed lookup of a user must not pass for "no owner". */
-export const isOwner: Check<string | undefined> = (value, name) =>
-  value === undefined ? undefined : expectString(value, name, MAX_KEY_LENGTH);
+export const isOwner: Check<string | undefined> = (value, name) => (value === undefined ? value : isKey(value, name));

@@ -1,0 +1,77 @@
+import { setMaxListeners } from "node:events";
+import { setTimeout } from "node:timers/promises";
+import { KvchatError } from "../core/errors";
+import { keepAlive, type Pending, settled } from "../core/lifetime";
+
+/** Long enough for a program that sends its next turn at once to cancel an idle task unstarted. */
+const IDLE_DELAY_MS = 2;
+
+/** What every engine does about its turns in flight, its idle work and its end. */
+export abstract class BaseEngine implements AsyncDisposable {
+  protected readonly turns = new Set<Promise<unknown>>();
+  protected readonly closing = new AbortController();
+  #idleTasks: { run: () => Promise<void>; signal: AbortSignal }[] = [];
+  #idleLoop: Promise<void> | undefined;
+  #disturbed = false;
+  #disposal: Promise<void> | undefined;
+
+  constructor(
+    readonly contextSize: number,
+    /** Older idle tasks are dropped: their conversations have left the cache anyway. */
+    private readonly maxIdleTasks: number,
+  ) {
+    setMaxListeners(0, this.closing.signal);
+  }
+
+  /** The engine's own work under way. Idle tasks wait for `computing`, but not for `writing`. */
+  protected abstract work(): { computing: readonly Pending[]; writing?: Pending };
+  protected abstract release(): Promise<void>;
+
+  whenIdle(run: () => Promise<void>, signal: AbortSignal): void {
+    if (this.closing.signal.aborted) return;
+    const wanted = this.#idleTasks.filter((task) => !task.signal.aborted);
+    this.#idleTasks = [...wanted, { run, signal }].slice(-this.maxIdleTasks);
+    this.#idleLoop ??= this.#runIdleTasks();
+  }
+
+  idle(): Promise<void> {
+    return keepAlive(settled(() => [...this.turns, ...this.work().computing, this.work().writing, this.#idleLoop]));
+  }
+
+  /** Fails unfinished turns with `DISPOSED`. A local engine then finishes writing segments, and frees its model. */
+  dispose(): Promise<void> {
+    this.#idleTasks = [];
+    this.closing.abort(new KvchatError("DISPOSED", "The engine was disposed"));
+    this.#disposal ??= this.release();
+    return this.#disposal;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.dispose();
+  }
+
+  protected track<T>(turn: Promise<T>): Promise<T> {
+    this.turns.add(turn);
+    return turn.finally(() => this.turns.delete(turn));
+  }
+
+  /** Throws after `dispose`. Otherwise a request is on its way, so the engine is not as quiet as it looks. */
+  protected noteRequest(): void {
+    this.closing.signal.throwIfAborted();
+    this.#disturbed = true;
+  }
+
+  /** One at a time, while the engine is quiet. It never holds the process open. */
+  async #runIdleTasks(): Promise<void> {
+    do {
+      await settled(() => this.work().computing);
+      this.#disturbed = false;
+      await setTimeout(IDLE_DELAY_MS, undefined, { ref: false });
+      if (this.#disturbed) continue;
+      const task = this.#idleTasks.shift();
+      // Work done ahead is optional: the turn that needs it does it again, and reports any error.
+      if (task && !task.signal.aborted) await task.run().catch(() => {});
+    } while (this.#idleTasks.length > 0);
+    this.#idleLoop = undefined;
+  }
+}
