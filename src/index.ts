@@ -1,10 +1,6 @@
 export type { Behaviour } from "./conversation/behaviour";
-export {
-  Conversation,
-  type ConversationOptions,
-  type CreateOptions,
-  type SendOptions,
-} from "./conversation/conversation";
+export type { ConversationOptions, CreateOptions, SendOptions } from "./conversation/conversation";
+export { Conversation } from "./conversation/conversation";
 export type { Branch } from "./conversation/history";
 export type { StoreLocation } from "./conversation/journal";
 export type { ToolAnswer } from "./conversation/placement";

@@ -82,6 +82,12 @@ test("the support bot is warm after a restart, for the same user alone", async (
   expect(other.all - other.cached).toBeGreaterThan(10);
 });
 
+test("the files that the architecture page names exist", () => {
+  const named = read("docs/architecture.md").match(/(?<=`)[\w/-]+\.ts(?=`)/g);
+  expect(named.length).toBeGreaterThan(20);
+  expect(named.filter((path) => ![".", "src"].some((folder) => existsSync(join(root, folder, path))))).toEqual([]);
+});
+
 test.each(pages)("the links in %s lead somewhere", (page) => {
   const isBroken = ([, path, anchor]) => {
     const target = path ? join(dirname(page), path) : page;

@@ -5,6 +5,7 @@ import { models } from "./models";
 import { abort, footprint, idle, parsing, snapshot } from "./own/engine";
 import { inputs } from "./own/inputs";
 import { formats, kernel } from "./own/kernel";
+import { longHistory } from "./own/long-history";
 import { load, soak } from "./own/soak";
 import { stores } from "./own/stores";
 import { bandwidth, loading } from "./own/weights";
@@ -22,6 +23,7 @@ const own: Record<string, (plan: Plan) => Promise<string>> = {
   abort,
   idle,
   growth,
+  history: longHistory,
   facts,
   shift,
   stores,

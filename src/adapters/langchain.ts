@@ -95,10 +95,8 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
   override withStructuredOutput(schema: Fields, config?: StructuredOutputMethodOptions<boolean>): Structured<unknown> {
     const standard = schema["~standard"];
     const jsonSchema = { input: () => toJsonSchema(schema) };
-    const compiled = compileSchema(
-      (standard ? { "~standard": { ...standard, jsonSchema } } : schema) as Schema,
-      "schema",
-    );
+    const given = standard ? { "~standard": { ...standard, jsonSchema } } : schema;
+    const compiled = compileSchema(given as Schema, "schema");
     const parse = async (raw: BaseMessage): Promise<unknown> =>
       config?.includeRaw
         ? { raw, parsed: await parseValue(compiled, raw.text).catch(() => null) }

@@ -5,9 +5,7 @@ import { freezeMessage, type Message, readMessageInput } from "../core/messages"
 import { readWindow, type SavedWindow } from "../turn/window/policy";
 import type { Change } from "./history";
 
-export interface MessageJson extends Message {
-  parent: string | null;
-}
+export type MessageJson = Message & { parent: string | null };
 
 /** A `Change` as it is stored. */
 export interface ChangeJson {

@@ -38,6 +38,7 @@ export interface CreateOptions extends ConversationOptions, Pick<StoreLocation, 
   from?: Conversation;
 }
 
+type Answers = readonly ToolAnswer[];
 type MaybeSchema = Schema | undefined;
 type ReplyTo<S> = Reply<S extends undefined ? undefined : ValueOf<S>>;
 
@@ -164,10 +165,7 @@ export class Conversation {
   }
 
   /** Gives the results of all pending tool calls, and lets the model go on. */
-  answer<const S extends MaybeSchema = undefined>(
-    answers: readonly ToolAnswer[],
-    options: ReplyOptions<S> = {},
-  ): ReplyTo<S> {
+  answer<const S extends MaybeSchema = undefined>(answers: Answers, options: ReplyOptions<S> = {}): ReplyTo<S> {
     return this.#reply(() => [options, () => place.answers(this.#transcript.history, answers)]);
   }
 

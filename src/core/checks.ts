@@ -57,7 +57,7 @@ type GivenTo<C> = C extends Check<infer Given, unknown> ? Given : never;
 type OptionalNames<D> = { [Name in keyof D]: undefined extends GivenTo<D[Name]> ? Name : never }[keyof D];
 type Given<D> = { -readonly [Name in keyof D]: GivenTo<D[Name]> };
 
-/** What a caller may pass. Comments do not survive a spread from another file, so extend that file's type too. */
+/** What a caller may pass. Editors lose the comments of options spread in from another file; see `EngineOptions`. */
 export type Options<D> = Omit<Given<D>, OptionalNames<D>> & Partial<Pick<Given<D>, OptionalNames<D>>>;
 /** The same after `readOptions`, with the defaults filled in. */
 export type Checked<D extends Declaration> = { [Name in keyof D]: ReturnType<D[Name]> };
@@ -81,6 +81,11 @@ export function optional<Given, Read>(check: Check<Given, Read>): Check<Given | 
 export function optional<Given, Read>(check: Check<Given, Read>, usual: NoInfer<Given>): Check<Given | undefined, Read>;
 export function optional(check: Check<unknown>, usual?: unknown): Check<unknown> {
   return (value, name) => ((value ?? usual) === undefined ? undefined : check(value ?? usual, name));
+}
+
+/** Like `optional`, for an option whose absence is too weighty to be said with null. */
+export function neverNull<T>(check: Check<T>): Check<T | undefined> {
+  return (value, name) => (value === undefined ? value : check(value, name));
 }
 
 type Expect<T, Limits extends unknown[]> = (value: unknown, name: string, ...limits: Limits) => T;
@@ -124,5 +129,5 @@ export const isTime = is.number(0, 8.64e15);
 export const isText = is.string(2 ** 24);
 /** An id or an owner. */
 export const isKey = is.string(256);
-/** Unlike other options, it may not be null: a failed lookup of a user must not pass for "no owner". */
-export const isOwner: Check<string | undefined> = (value, name) => (value === undefined ? value : isKey(value, name));
+/** A failed lookup of a user must not pass for "no owner". */
+export const isOwner = neverNull(isKey);

@@ -58,8 +58,9 @@ export interface Blobs {
   /** Deletes what was written for a conversation. */
   forget(home: Home): Promise<void>;
   /** A note is JSON that is kept beside a conversation's segments. Like them, it may be lost. */
-  readNote<T>(home: Home, name: string): Promise<T | undefined>;
   writeNote(home: Home, name: string, note: object): void;
+  /** The last of these that exists. */
+  readNote<T>(home: Home, names: readonly string[]): Promise<T | undefined>;
 }
 
 /** All that a `Conversation` knows of a model. */

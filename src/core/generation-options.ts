@@ -1,14 +1,4 @@
-import {
-  type Checked,
-  expectObject,
-  expectString,
-  invalid,
-  is,
-  isText,
-  type Options,
-  optional,
-  readOptions,
-} from "./checks";
+import { type Checked, expectObject, invalid, is, isText, type Options, optional, readOptions } from "./checks";
 
 /** llama.cpp reads the next seed up as "random". */
 export const MAX_SEED = 2 ** 32 - 2;
@@ -88,7 +78,7 @@ function readBiases(biases: Readonly<Record<number, number>>, name: string): [to
 function readGrammar(grammar: string, name: string): string {
   let depth = 0;
   const pieces = /"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[()]/g;
-  for (const [piece] of expectString(grammar, name, MAX_GRAMMAR_LENGTH).matchAll(pieces)) {
+  for (const [piece] of is.string(MAX_GRAMMAR_LENGTH)(grammar, name).matchAll(pieces)) {
     depth += piece === "(" ? 1 : piece === ")" ? -1 : 0;
     if (depth > MAX_GRAMMAR_DEPTH) throw invalid(`at most ${MAX_GRAMMAR_DEPTH} nested groups`, name, grammar);
   }

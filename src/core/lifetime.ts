@@ -1,3 +1,4 @@
+import { setMaxListeners } from "node:events";
 import { setImmediate } from "node:timers/promises";
 
 /** Idle work never holds the process open, so whoever waits for it must. */
@@ -21,9 +22,10 @@ export function onAbort(signal: AbortSignal | undefined, listener: () => void): 
   return () => signal?.removeEventListener("abort", listener);
 }
 
-/** A controller that is also aborted with any of `signals`, until it is released. */
+/** A controller that is also aborted with any of `signals`, until it is released. Any number may listen to it. */
 export function following(...signals: (AbortSignal | undefined)[]): { controller: AbortController; release(): void } {
   const controller = new AbortController();
+  setMaxListeners(0, controller.signal);
   const listeners = signals.map((signal) => onAbort(signal, () => controller.abort()));
   return { controller, release: () => listeners.forEach((stopListening) => void stopListening()) };
 }

@@ -1,7 +1,6 @@
-import { setMaxListeners } from "node:events";
 import { setTimeout } from "node:timers/promises";
 import { KvchatError } from "../core/errors";
-import { keepAlive, type Pending, settled } from "../core/lifetime";
+import { following, keepAlive, type Pending, settled } from "../core/lifetime";
 
 /** Long enough for a program that sends its next turn at once to cancel an idle task unstarted. */
 const IDLE_DELAY_MS = 2;
@@ -9,7 +8,7 @@ const IDLE_DELAY_MS = 2;
 /** What every engine does about its turns in flight, its idle work and its end. */
 export abstract class BaseEngine implements AsyncDisposable {
   protected readonly turns = new Set<Promise<unknown>>();
-  protected readonly closing = new AbortController();
+  protected readonly closing = following().controller;
   #idleTasks: { run: () => Promise<void>; signal: AbortSignal }[] = [];
   #idleLoop: Promise<void> | undefined;
   #disturbed = false;
@@ -19,9 +18,7 @@ export abstract class BaseEngine implements AsyncDisposable {
     readonly contextSize: number,
     /** Older idle tasks are dropped: their conversations have left the cache anyway. */
     private readonly maxIdleTasks: number,
-  ) {
-    setMaxListeners(0, this.closing.signal);
-  }
+  ) {}
 
   /** The engine's own work under way. Idle tasks wait for `computing`, but not for `writing`. */
   protected abstract work(): { computing: readonly Pending[]; writing?: Pending };

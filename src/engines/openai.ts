@@ -115,12 +115,8 @@ class OpenAIEngine extends StatelessEngine {
         if (!usage) continue;
         const { prompt_tokens: promptTokens, completion_tokens: generatedTokens } = usage;
         const cachedTokens = usage.prompt_tokens_details?.cached_tokens ?? 0;
-        generation.usage = {
-          promptTokens,
-          cachedTokens,
-          evaluatedTokens: promptTokens - cachedTokens,
-          generatedTokens,
-        };
+        const evaluatedTokens = promptTokens - cachedTokens;
+        generation.usage = { promptTokens, cachedTokens, evaluatedTokens, generatedTokens };
       }
       if (finish === undefined) throw new Error("the stream ended before the reply did");
       generation.stopReason = stopReasonOf(finish, calls.length, options);

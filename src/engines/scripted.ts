@@ -53,11 +53,11 @@ export class ScriptedEngine extends StatelessEngine {
       onEvent?.({ type, text: piece });
     };
     write("text", options.prefix ?? "");
-    const words = [
-      ...wordsOf(reasoning).map((word) => ["reasoning", word] as const),
-      ...wordsOf(text).map((word) => ["text", word] as const),
-    ];
-    for (const [type, word] of words) {
+    const said = { reasoning, text };
+    const words = (["reasoning", "text"] as const).flatMap((type) =>
+      wordsOf(said[type]).map((word) => ({ type, word })),
+    );
+    for (const { type, word } of words) {
       await setImmediate();
       if (options.signal?.aborted) generation.stopReason = "aborted";
       else if (usage.generatedTokens === options.maxTokens) generation.stopReason = "maxTokens";

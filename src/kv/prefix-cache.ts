@@ -16,9 +16,7 @@ const NOTHING: Scoped = { tokens: new Int32Array(0), media: [], headLength: 0, s
 
 export type Lease = { sequence: Sequence; tier: "live" | "memory" | "none" };
 
-interface Match extends Plan {
-  stored: StoredPath;
-}
+type Match = Plan & { stored: StoredPath };
 
 /**
  * Lends out sequences that already hold as much of a prompt as live cells and the RAM tier can give.

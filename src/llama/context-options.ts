@@ -5,7 +5,7 @@ import { defaultThreads } from "./threads";
 /** An engine takes these too. */
 export const computeOptions = {
   /** Default: the physical cores that this process may use. */
-  threads: optional(is.integer(1)),
+  threads: optional(is.integer(1, 512)),
   /** `"q8_0"` halves the cache at a small loss of precision. Default `"f16"`. */
   kvType: optional(is.oneOf(["f16", "q8_0"]), "f16"),
 };

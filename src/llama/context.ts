@@ -44,15 +44,13 @@ export class Context implements AsyncDisposable {
   /** @internal */
   readonly handle: ContextHandle;
   readonly info: Readonly<ContextInfo>;
-  readonly #vocabularySize: number;
-  readonly #embeddingSize: number;
+  readonly #sizes: { vocabulary: number; embedding: number };
   #disposal: Promise<unknown> | undefined;
 
-  private constructor(native: ContextHandle, vocabularySize: number, embeddingSize: number) {
+  private constructor(native: ContextHandle, vocabulary: number, embedding: number) {
     this.handle = native;
     this.info = Object.freeze(addon().contextDescribe(native));
-    this.#vocabularySize = vocabularySize;
-    this.#embeddingSize = embeddingSize;
+    this.#sizes = { vocabulary, embedding };
   }
 
   /** With `threadsOf`, it computes on that context's threads, and the two take turns. */
@@ -82,14 +80,14 @@ export class Context implements AsyncDisposable {
   }
 
   /** One row of the last `decode`'s logits; rows count its outputs in order. */
-  logits(row: number = 0, out: Float32Array = new Float32Array(this.#vocabularySize)): Float32Array {
+  logits(row: number = 0, out: Float32Array = new Float32Array(this.#sizes.vocabulary)): Float32Array {
     addon().logits(this.handle, row, out);
     return out;
   }
 
   /** One vector for the tokens, pooled as the model says, or by their mean. It is not normalised. */
   async embed(tokens: Int32Array): Promise<Float32Array> {
-    const out = new Float32Array(this.#embeddingSize);
+    const out = new Float32Array(this.#sizes.embedding);
     await addon().embed(this.handle, expectTokens(tokens), out);
     return out;
   }

@@ -53,7 +53,6 @@ export class Model implements AsyncDisposable {
   /** @internal */
   readonly handle: ModelHandle;
   readonly info: Readonly<ModelInfo>;
-  readonly #stopLogging: () => void;
   #disposed = false;
 
   private constructor(
@@ -62,11 +61,10 @@ export class Model implements AsyncDisposable {
     readonly adapters: readonly Required<LoraAdapter>[],
     /** Whether the weights are read from the file, not from a copy: see the `mmap` option. */
     readonly mapped: boolean,
-    stopLogging: () => void,
+    private readonly stopLogging: () => void,
   ) {
     this.handle = native;
     this.info = Object.freeze(addon().modelDescribe(native));
-    this.#stopLogging = stopLogging;
   }
 
   /** Loads off the event loop. For a split model, `path` may name any shard. */
@@ -111,7 +109,7 @@ export class Model implements AsyncDisposable {
   async dispose(): Promise<void> {
     if (this.#disposed) return;
     this.#disposed = true;
-    this.#stopLogging();
+    this.stopLogging();
     addon().modelRelease(this.handle);
   }
 

@@ -24,9 +24,8 @@ export class Sampler implements Disposable {
   constructor(model: Model, options: undefined, built: SamplerHandle);
   constructor(model: Model, options: SamplingOptions = {}, built?: SamplerHandle) {
     this.#model = handleOf(model, "Model");
-    this.handle =
-      built ??
-      addon().samplerCreate(this.#model, parametersOf(readOptions(samplingOptions, options, "the sampling options")));
+    const settings = readOptions(samplingOptions, options, "the sampling options");
+    this.handle = built ?? addon().samplerCreate(this.#model, parametersOf(settings));
   }
 
   /**

@@ -1,5 +1,6 @@
 const MAX_WORD = 1024;
 const PIECE_LENGTH = 32_768;
+const LOW_SURROGATE_FIRST = /^[\uDC00-\uDFFF]/;
 
 /**
  * Cuts text into pieces that llama.cpp can tokenize safely and briefly. Its regular expressions recurse
@@ -14,7 +15,7 @@ export function splitForTokenizer(text: string): string[] {
     let cut = -1;
     if (!/\s/.test(ahead) || !/\S/.test(ahead)) {
       // Before punctuation if there is any, which keeps special tokens' spellings whole.
-      cut = Math.max(ahead.search(/[<[，。]/), isLowSurrogate(ahead.charCodeAt(0)) ? 1 : 0);
+      cut = Math.max(ahead.search(/[<[，。]/), LOW_SURROGATE_FIRST.test(ahead) ? 1 : 0);
     } else if (at - start >= PIECE_LENGTH) {
       cut = ahead.search(/(?<=[a-z]) [a-z]/);
     }
@@ -23,8 +24,4 @@ export function splitForTokenizer(text: string): string[] {
     start = at + cut;
   }
   return [...pieces, text.slice(start)];
-}
-
-function isLowSurrogate(code: number): boolean {
-  return code >= 0xdc00 && code <= 0xdfff;
 }

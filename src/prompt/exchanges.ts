@@ -68,12 +68,12 @@ export class ExchangeMemo {
     return made;
   }
 
-  async #allowsPieces({ messages, tools, reasoning }: PromptRequest): Promise<boolean> {
+  async #allowsPieces({ system, messages, tools, reasoning }: PromptRequest): Promise<boolean> {
     const asked = messages.filter(({ role }) => role === "user" || role === "system");
     if (this.renderer.switches.some((text) => asked.some(({ content }) => content.includes(text)))) return false;
     const hasCalls = messages.some(({ role, toolCalls }) => role === "tool" || toolCalls);
-    const hasSystem = asked.some(({ role }) => role === "system");
-    const kind = { reasoning, hasTools: Boolean(tools?.length), hasCalls, hasSystem };
+    const hasNote = asked.some(({ role }) => role === "system");
+    const kind = { reasoning, hasSystem: system !== undefined, hasTools: Boolean(tools?.length), hasCalls, hasNote };
     const trial = this.#trials.get(JSON.stringify(kind)) ?? this.#passes(trialRequests(kind)).catch(() => false);
     this.#trials.set(JSON.stringify(kind), trial);
     return trial;
@@ -100,30 +100,27 @@ function splitIntoExchanges(messages: readonly PromptMessage[]): Exchange[] {
   return exchanges;
 }
 
-/** A growing history, so that exchanges are remembered in one place, with one ending, and used with others. */
-function trialRequests(kind: {
-  reasoning?: boolean;
-  hasTools: boolean;
-  hasCalls: boolean;
-  hasSystem: boolean;
-}): PromptRequest[] {
-  const tools = kind.hasTools
-    ? [{ name: "look", description: "Looks.", parameters: { type: "object", properties: {} } }]
-    : [];
-  const messages = [0, 1, 2, 3, 4, 5].flatMap((n): PromptMessage[] => {
-    const id = `call0000${n}`;
-    const toolCalls = [{ id, name: "look", arguments: "{}" }];
-    const call: PromptMessage = { role: "assistant", content: "", reasoning: `Why ${n}`, toolCalls };
-    return [
-      { role: "user", content: `Question ${n}` },
-      ...(kind.hasSystem && n === 2 ? [{ role: "system", content: "Note" } as const] : []),
-      ...(kind.hasCalls && n !== 0 && n !== 3
-        ? [call, { role: "tool", toolCallId: id, content: `Result ${n}` } as const]
-        : []),
-      { role: "assistant", content: `Answer ${n}`, reasoning: `Thought ${n}` },
-    ];
-  });
-  const setting = { system: "System", owner: undefined, time: 0, tools, reasoning: kind.reasoning };
-  const ends = [3, 4, 5].map((n) => messages.findIndex(({ content }) => content === `Question ${n}`) + 1);
-  return [...ends, -1].map((end) => ({ ...setting, messages: messages.slice(0, end) }));
+type Kind = Record<"hasSystem" | "hasTools" | "hasCalls" | "hasNote", boolean> & { reasoning?: boolean };
+const TRIAL_TOOL = { name: "look", description: "Looks.", parameters: { type: "object", properties: {} } };
+
+/**
+ * One history at four lengths, so that each exchange is remembered from one rendering and used in others. The first,
+ * fourth and fifth are plain, so one rendering sees no call or system note though the history has them.
+ */
+function trialRequests({ reasoning, hasSystem, hasTools, hasCalls, hasNote }: Kind): PromptRequest[] {
+  const messages: PromptMessage[] = [];
+  const ends: number[] = [];
+  for (let n = 0; n < 6; n++) {
+    ends.push(messages.push({ role: "user", content: `Question ${n}` }));
+    if (hasNote && n === 1) messages.push({ role: "system", content: "Note" });
+    const call = { id: `call0000${n}`, name: "look", arguments: "{}" };
+    if (hasCalls && [1, 2, 5].includes(n)) {
+      messages.push({ role: "assistant", content: "", reasoning: `Why ${n}`, toolCalls: [call] });
+      messages.push({ role: "tool", toolCallId: call.id, content: `Result ${n}` });
+    }
+    messages.push({ role: "assistant", content: `Answer ${n}`, reasoning: `Thought ${n}` });
+  }
+  const setting = { system: hasSystem ? "System" : undefined, owner: undefined, time: 0, reasoning };
+  const tools = hasTools ? [TRIAL_TOOL] : [];
+  return [...ends.slice(3), -1].map((end) => ({ ...setting, tools, messages: messages.slice(0, end) }));
 }

@@ -16,19 +16,15 @@ const PROBE_LENGTH = 32;
  * A model may spell text in other tokens than the tokenizer would, and its own are the ones in the
  * cache. Around each anchor, this keeps those for as far as the template repeats them.
  */
-export function retainGenerated(
-  prompt: string,
-  anchors: readonly Anchor[],
-  { genuine }: Spellings,
-  tokenText: TokenText,
-): Retained[] {
+export function retainGenerated(prompt: string, anchors: Anchor[], spellings: Spellings, vocab: TokenText): Retained[] {
+  const { genuine } = spellings;
   const retained: Retained[] = [];
   const inMarkup = new Uint8Array(prompt.length);
   for (const [start, end] of genuine) inMarkup.fill(1, start, end);
   for (const { offset, text, tokens } of anchors.toSorted((a, b) => a.offset - b.offset)) {
     const floor = retained.at(-1)?.end ?? 0;
-    if (offset < floor || !tokens.every((token) => token < tokenText.tokenizer.size)) continue;
-    const pieces = tokenText.spell(tokens);
+    if (offset < floor || !tokens.every((token) => token < vocab.tokenizer.size)) continue;
+    const pieces = vocab.spell(tokens);
     const lead = pieces.join("").indexOf(text.slice(0, PROBE_LENGTH).trimEnd());
     if (lead < 0) continue;
 
@@ -40,7 +36,7 @@ export function retainGenerated(
       if (start < floor || !prompt.startsWith(pieces[index]!, start)) return false;
       if (genuine.get(start) === end) return true;
       for (let at = start; at < end; at++) if (inMarkup[at]) return false;
-      return !tokenText.tokenizer.isControl(tokens[index]!);
+      return !vocab.tokenizer.isControl(tokens[index]!);
     };
     let first = starts.findIndex((start) => start >= offset);
     let last = first;

@@ -1,6 +1,5 @@
 import type { PromptRequest } from "../core/engine";
 import { breather } from "../core/lifetime";
-import type { PromptMessage } from "../core/messages";
 import type { Renderer } from "./renderer";
 
 /** Up to 8,192 characters that end before white space, if there is any. */
@@ -24,12 +23,14 @@ export async function countPlain(renderer: Renderer, text: string): Promise<numb
  * the event loop for nothing. Replies are left out, since a template may shorten them.
  */
 export async function countIfOver(renderer: Renderer, request: PromptRequest, limit: number): Promise<number | false> {
-  const texts: Pick<PromptMessage, "content" | "tokens">[] = request.messages.filter(
-    ({ role }) => role !== "assistant",
-  );
-  texts.push({ content: request.system ?? "" }, { content: request.draft ?? "" });
-  if (texts.reduce((sum, { content }) => sum + content.length, 0) <= limit * CHARACTERS_PER_TOKEN) return false;
+  const asked = request.messages.filter(({ role }) => role !== "assistant");
+  const texts: { content?: string; tokens?: number }[] = [
+    ...asked,
+    { content: request.system },
+    { content: request.draft },
+  ];
+  if (texts.reduce((sum, { content = "" }) => sum + content.length, 0) <= limit * CHARACTERS_PER_TOKEN) return false;
   let count = 0;
-  for (const { content, tokens } of texts) count += tokens ?? (await countPlain(renderer, content));
+  for (const { content = "", tokens } of texts) count += tokens ?? (await countPlain(renderer, content));
   return count > limit ? count : false;
 }

@@ -17,7 +17,7 @@ export interface Rendered {
   /** All in one piece, if the template leaves no clean cut between two of the groups. */
   readonly pieces: readonly (readonly Span[])[];
   readonly headLength: number;
-  /** How many tokens before the end the reply's header begins, and the last generated reply if there is one. */
+  /** How many tokens before the end the reply's header begins, and the last generated reply (Infinity if none). */
   readonly fromEnd: { readonly replyHeader: number; readonly lastReply: number };
   readonly format: ReplyFormat;
 }

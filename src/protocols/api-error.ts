@@ -31,7 +31,7 @@ export class ApiError extends Error {
   }
 }
 
-export const MAX_BODY_BYTES: number = 4 * 2 ** 20;
+export const MAX_BODY_BYTES = 4 * 2 ** 20;
 
 const STATUSES: Partial<Record<ErrorCode, [status: number, code: string]>> = {
   INVALID_ARGUMENT: [400, "invalid_value"],

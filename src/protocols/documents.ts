@@ -1,9 +1,9 @@
 import { type ConversationJson, Transcript } from "../conversation/transcript";
-import { expectArray, expectObject, invalid } from "../core/checks";
-import { KvchatError } from "../core/errors";
+import { expectArray, expectObject, invalid, isText } from "../core/checks";
+import { KvchatError, rethrowAs } from "../core/errors";
 import { parseJson } from "../core/json";
 import { type MessageInput, readMessageInput } from "../core/messages";
-import { readOpenAIMessages } from "./messages";
+import { readOpenAIMessages, textOf } from "./messages";
 import { readInputItems } from "./response-items";
 
 // biome-ignore lint/suspicious/noExplicitAny: other programs' files, whose messages are checked after translation.
@@ -14,8 +14,8 @@ const SHAREGPT_ROLES: Record<string, string> = { human: "user", gpt: "assistant"
 /** The forms that a chat is saved in, each known by a key of its own. Those without `read` are only named. */
 const FORMATS: { key: string; name: string; read?(document: Document): MessageInput[] }[] = [
   { key: "createdAt", name: "kvchat", read: readSavedConversation },
-  { key: "messages", name: "OpenAI fine-tuning", read: ({ messages }) => readOpenAIMessages(messages) },
-  { key: "conversations", name: "ShareGPT", read: ({ conversations }) => readShareGpt(conversations) },
+  { key: "messages", name: "OpenAI request or fine-tuning", read: ({ messages }) => readTurns(messages) },
+  { key: "conversations", name: "ShareGPT", read: ({ conversations }) => readTurns(conversations) },
   { key: "mapping", name: "ChatGPT export", read: readChatGpt },
   { key: "instruction", name: "Alpaca" },
   { key: "input", name: "OpenAI Responses", read: ({ input }) => readInputItems(input) },
@@ -31,15 +31,19 @@ const FORMATS: { key: string; name: string; read?(document: Document): MessageIn
 export function fromOpenAIMessages(source: unknown): MessageInput[] {
   const items = [typeof source === "string" ? parseDocument(source) : source].flat() as Document[];
   const [first] = items;
-  if (first === undefined || "role" in expectObject(first, "the messages")) return readOpenAIMessages(items);
-  if ("from" in first) return readShareGpt(items);
+  if (first === undefined || "role" in expectObject(first, "the messages") || "from" in first) return readTurns(items);
   const format = FORMATS.find(({ key }) => key in first && (key !== "createdAt" || isSavedConversation(first)));
   if (format === undefined) throw invalid("a role", "message 1", first);
   if (!format.read) throw new KvchatError("UNSUPPORTED", `This is in the format ${format.name}, which has no reader`);
   if (items.length > 1)
     throw new KvchatError("INVALID_ARGUMENT", `This ${format.name} data holds ${items.length} chats; give one of them`);
-  const system = first.system ?? first.instructions;
-  return [...readOpenAIMessages(system ? [{ role: "system", content: system }] : []), ...format.read(first)];
+  try {
+    const messages = format.read(first);
+    const system = isText(textOf(first.system ?? first.instructions ?? "", "system") as string, "system");
+    return system && system !== messages[0]?.content ? [{ role: "system", content: system }, ...messages] : messages;
+  } catch (cause) {
+    return rethrowAs((cause as KvchatError).code ?? "INVALID_ARGUMENT", `In this ${format.name} data`)(cause);
+  }
 }
 
 /** JSON Lines become an array. */
@@ -59,10 +63,11 @@ function readSavedConversation(json: Document): MessageInput[] {
   );
 }
 
-function readShareGpt(turns: Document[]): MessageInput[] {
+/** Datasets mix OpenAI's keys with ShareGPT's, whatever they call the list. */
+function readTurns(turns: Document[]): MessageInput[] {
   const roleOf = (from: unknown): unknown => SHAREGPT_ROLES[String(from).trim().toLowerCase()] ?? from;
-  const rename = (turn: Document): object => ({ role: roleOf(turn?.from), content: turn?.value });
-  return readOpenAIMessages(expectArray(turns, "conversations").map(rename));
+  const rename = (turn: Document): object => (turn?.from ? { role: roleOf(turn.from), content: turn.value } : turn);
+  return readOpenAIMessages(expectArray(turns, "messages").map(rename));
 }
 
 /** The branch that was last shown, without the hidden messages and the steps of ChatGPT's own tools. */

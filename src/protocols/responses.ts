@@ -19,16 +19,14 @@ const KNOWN = ["input", "instructions", "previous_response_id", "max_output_toke
 const DEFAULTS = { background: false, include: [], top_logprobs: 0 };
 const UNFINISHED = { object: "response", status: "in_progress", error: null, incomplete_details: null, output: [] };
 /** A response repeats these parameters, or gives their defaults. */
+const UNSET = { instructions: null, previous_response_id: null, max_output_tokens: null };
+const TOOLLESS = { tools: [], tool_choice: "auto", parallel_tool_calls: true };
 const ECHOED = {
-  instructions: null,
-  previous_response_id: null,
-  max_output_tokens: null,
+  ...UNSET,
+  ...TOOLLESS,
   temperature: null,
   top_p: null,
   metadata: {},
-  tools: [],
-  tool_choice: "auto",
-  parallel_tool_calls: true,
   text: { format: { type: "text" } },
 };
 
@@ -37,13 +35,13 @@ export async function modelResponse(
   given: unknown,
   { modelName: model, window: policy }: { modelName: string; window?: WindowPolicy },
   send: Send,
-  openChain: (previousId: unknown) => Promise<Chain>,
+  openChain: (previousId: string | undefined) => Promise<Chain>,
 ): Promise<Translation> {
   const body = readBody(given, KNOWN, DEFAULTS);
   const { format, verbosity } = (body.text ?? {}) as Body;
   if ((verbosity ?? "medium") !== "medium") throw unsupported("text.verbosity");
   const truncation = expectOneOf(body.truncation ?? (policy ? "auto" : "disabled"), "truncation", ["auto", "disabled"]);
-  const chain = await openChain(body.previous_response_id);
+  const chain = await openChain(body.previous_response_id as string | undefined);
   const inputs = readInputItems(body.input ?? []);
   const instructions = optional(is.string())(body.instructions as string, "instructions");
   const system = instructions === undefined ? [] : [{ role: "system" as const, content: instructions }];

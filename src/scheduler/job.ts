@@ -23,7 +23,7 @@ export class Job {
   /** How many of those tokens are known. */
   length: number;
   readonly promptLength: number;
-  /** Undefined until it first runs. Both count cells. */
+  /** For `usage`, which counts the cells of media as tokens. Undefined until the job first runs. */
   cachedTokens: number | undefined;
   evaluatedTokens = 0;
   ended = false;

@@ -8,22 +8,19 @@ import type { Metrics } from "./metrics";
 /** A reader that has stopped for this long after its reply is complete is cut off. */
 const STALLED_MS = 60_000;
 
+type Backend = { engine: Engine; metrics: Metrics };
+
 /** Runs a request's turn and answers it. The turn is aborted if the client leaves. */
-export async function respond(
-  engine: Engine,
-  metrics: Metrics,
-  response: Response,
-  translation: Translation,
-): Promise<void> {
+export async function respond(backend: Backend, response: Response, translation: Translation): Promise<void> {
   if (response.destroyed) return;
   const { request, windowAdvice = "start the server with --window truncate" } = translation;
-  const reply = complete(engine, { ...request, owner: response.locals.owner }, windowAdvice);
+  const reply = complete(backend.engine, { ...request, owner: response.locals.owner }, windowAdvice);
   response.once("close", () => reply.abort());
   try {
     for await (const event of reply.events()) translation.onEvent(event);
     const completion = await reply;
-    if (completion.timings.firstTokenMs !== undefined)
-      metrics.observeFirstToken(completion.timings.firstTokenMs / 1000);
+    const { firstTokenMs } = completion.timings;
+    if (firstTokenMs !== undefined) backend.metrics.observeFirstToken(firstTokenMs / 1000);
     response.socket?.setTimeout(STALLED_MS);
     const body = completion.stopReason === "aborted" ? undefined : await translation.finish(completion);
     if (body) response.json(body);

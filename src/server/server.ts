@@ -57,13 +57,13 @@ export async function startServer(engine: LocalEngine, options: ServerOptions): 
     .use(express.json({ limit: MAX_BODY_BYTES, type: () => true }))
     .post("/v1/chat/completions", ({ body }, response) => {
       const translation = chatCompletion(body, modelName, eventsTo(response));
-      return respond(engine, metrics, response, { ...translation, request: { ...translation.request, window } });
+      return respond({ engine, metrics }, response, { ...translation, request: { ...translation.request, window } });
     })
     .post("/v1/responses", async ({ body }, response) => {
       const translation = await modelResponse(body, options, eventsTo(response), (id) =>
         storedFor(response).chainAfter(id),
       );
-      return respond(engine, metrics, response, translation);
+      return respond({ engine, metrics }, response, translation);
     })
     .get("/v1/responses/:id", async ({ params: { id } }, response) => {
       response.json((await storedFor(response).get(id)).response);

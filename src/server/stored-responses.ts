@@ -9,9 +9,11 @@ import type { Store } from "../stores/store";
 
 /**
  * A response holds its whole history, so that it outlives those before it. Past the window that would grow without
- * end, so it holds only its own messages, and the rest are the first records of a log that its chain shares.
+ * end, so it holds only its own messages, and names a log that all the later responses of its chain share.
  */
-type Stored = { response: JsonObject; messages: PromptMessage[]; earlier?: { log: string; records: number } };
+type Stored = { response: JsonObject; messages: PromptMessage[]; log?: string };
+/** Says that response `id` continues `parent`, whose `messages` the log has once; without a parent, that it is deleted. */
+type Link = { id: string; parent?: string; messages?: readonly PromptMessage[] };
 
 /** One owner's responses. */
 export class StoredResponses {
@@ -20,53 +22,62 @@ export class StoredResponses {
     private readonly owner: string | undefined,
   ) {}
 
-  async get(id: unknown): Promise<Stored> {
-    const [stored] = await this.#read(this.#journal(id), id);
+  async get(id: string): Promise<Stored> {
+    const [stored] = await read<Stored>(this.#journal(id));
     return stored?.response ? stored : missing(id);
   }
 
+  /** A log goes with the last response that uses it. */
   async delete(id: string): Promise<void> {
-    if (!(await this.#journal(id).delete())) missing(id);
+    const { log } = await this.get(id);
+    await this.#journal(id).delete();
+    const journal = log && this.#journal(log);
+    if (!journal || (await read(journal)).length === 0) return;
+    await append(journal, { id });
+    const links = await read<Link>(journal);
+    const deleted = new Set(links.filter((link) => !link.parent).map((link) => link.id));
+    if (links.every((link) => deleted.has(link.id))) await journal.delete();
   }
 
-  async chainAfter(id: unknown): Promise<Chain> {
-    const { messages = [], earlier } = id === undefined ? {} : await this.get(id);
-    const log = earlier && this.#journal(earlier.log);
-    const records = log ? await this.#read(log, id) : [];
-    const history = [...records.slice(0, earlier?.records).flatMap((record) => record.messages), ...messages];
-    const extendLog = async (): Promise<Stored["earlier"]> => {
-      // If the log has gone on, another response has continued the same one, and this branch needs a log of its own.
-      const isNext = earlier?.records === records.length && (await append(log, { messages }).catch(() => false));
-      if (isNext) return { ...earlier, records: records.length + 1 };
-      const branch = { log: newId("log"), records: 1 };
-      return append(this.#journal(branch.log), { messages: history }).then(() => branch);
-    };
+  async chainAfter(parent: string | undefined): Promise<Chain> {
+    const { messages = [], log } = parent === undefined ? {} : await this.get(parent);
+    const journal = this.#journal(log ?? newId("log"));
+    const links = log ? await read<Link>(journal) : [];
+    if (log && links.length === 0) missing(parent);
+    const parents = new Map(links.filter((link) => link.parent).map((link) => [link.id, link.parent]));
+    const texts = new Map(links.filter((link) => link.messages).map((link) => [link.parent, link.messages]));
+    const parts: Link["messages"][] = [messages];
+    for (let at = parents.get(parent ?? ""); at; at = parents.get(at)) parts.push(texts.get(at));
+    const history = parts.reverse().flatMap((part) => part ?? []);
     const save: Chain["save"] = async (response, added, isPastWindow) => {
-      const before = earlier || (isPastWindow && history.length > 0) ? await extendLog() : undefined;
-      await append(this.#journal(response.id), {
-        response,
-        messages: [...(before ? [] : history), ...added],
-        earlier: before,
-      });
+      const usesLog = log !== undefined || (isPastWindow && parent !== undefined);
+      if (usesLog) await append(journal, { id: response.id, parent, ...(!texts.has(parent) && { messages }) });
+      const own = usesLog ? { messages: [...added], log: journal.key.id } : { messages: [...history, ...added] };
+      await append(this.#journal(response.id), { response, ...own });
     };
     return { history, save };
   }
 
-  #journal(id: unknown): Journal {
-    return new Journal({ store: this.store, id: id as string, owner: this.owner });
-  }
-
-  #read(journal: Journal, id: unknown): Promise<Stored[]> {
-    const reading = journal.read(async (records) => records as unknown as Stored[]);
-    return reading.catch((error) => (hasCode(error, "NOT_FOUND") ? missing(id) : Promise.reject(error)));
+  #journal(id: string): Journal {
+    return new Journal({ store: this.store, id, owner: this.owner });
   }
 }
 
-async function append(journal: Journal | undefined, record: Partial<Stored>): Promise<true> {
-  await journal?.append(record as JsonObject);
-  return true;
+/** Empty if there is no such log. */
+function read<T>(journal: Journal): Promise<T[]> {
+  return journal
+    .read(async (all) => all as T[])
+    .catch((error) => (hasCode(error, "NOT_FOUND") ? [] : Promise.reject(error)));
 }
 
-function missing(id: unknown): never {
+/** Goes after whatever another branch of the chain has added meanwhile. */
+async function append(journal: Journal, record: object): Promise<void> {
+  await journal.append(record as JsonObject).catch(async (error) => {
+    if (!hasCode(error, "CONFLICT") || (await read(journal)).length === 0) throw error;
+    await append(journal, record);
+  });
+}
+
+function missing(id: string | undefined): never {
   throw new ApiError(404, "not_found", `No response has the id ${id}`);
 }

@@ -1,4 +1,4 @@
-import { is, isOwner, type Options, optional } from "../core/checks";
+import { is, isOwner, neverNull, type Options, optional } from "../core/checks";
 import type { JsonObject } from "../core/json";
 
 /** Ids are per owner, so one owner cannot tell which ids another uses. */
@@ -19,7 +19,7 @@ export const listOptions = {
   /** Default 50; at most 1000. */
   limit: optional(is.integer(1, 1000), 50),
   /** From the previous page. */
-  cursor: optional(is.string()),
+  cursor: neverNull(is.string()),
 };
 export interface ListOptions extends Options<typeof listOptions> {}
 
@@ -46,6 +46,6 @@ export interface Store {
 
 export const storeOptions = {
   /** A conversation expires this long after its last write. Default: never. */
-  ttlMs: optional(is.amount(1)),
+  ttlMs: neverNull(is.amount(1)),
 };
 export interface StoreOptions extends Options<typeof storeOptions> {}

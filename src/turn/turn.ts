@@ -32,10 +32,7 @@ export interface TurnInput extends TurnOptions {
 export type TurnOutcome = { added: readonly Message[]; window: SavedWindow; result: ReplyResult<unknown> };
 
 /** One run of the model. */
-interface Step extends Generation {
-  message: Message;
-  selection: Selection;
-}
+type Step = Generation & { message: Message; selection: Selection };
 
 /** Runs a turn for any caller: a reply, or a loop of calls and results that ends in one. It changes no history. */
 export function runTurn(setting: Setting, input: TurnInput): Promise<TurnOutcome> {

@@ -125,6 +125,15 @@ test.each([
   expect([failures >= 3, skipped >= 2, lastFailure]).toEqual([true, true, expect.any(String)]);
 });
 
+test("blobs that are listed but cannot be read are counted as failures", async () => {
+  const folder = folderBlobs(temporaryFolder(), 1e9);
+  const { location, turn } = await restartable({ blobs: folder });
+  await turn("one");
+  const engine = await tinyEngine({ cache: { blobs: { ...folder, get: () => Promise.reject(new Error("denied")) } } });
+  expect((await (await Conversation.open(engine, location)).send("two", short)).usage.cachedTokens).toBe(0);
+  expect(engine.stats().blobs).toMatchObject({ failures: expect.toSatisfy((n) => n > 0), lastFailure: "denied" });
+});
+
 test("a slow read costs that turn alone: other reads, and every write, go on", async () => {
   const folder = folderBlobs(temporaryFolder(), 1e9);
   const { location, turn } = await restartable({ blobs: folder });

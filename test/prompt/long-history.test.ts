@@ -40,7 +40,10 @@ async function expectSameAsWhole({ build, renderer }, wanted) {
   if (whole instanceof Error) return expect(build(wanted)).rejects.toMatchObject({ code: whole.code });
   const { tokens, headLength, boundaries } = await build(wanted);
   expect(tokens.join()).toBe(joinSpans(whole.pieces.flat()).tokens.join());
-  expect([headLength, boundaries.at(-1)]).toEqual([whole.headLength, tokens.length - whole.fromEnd.replyHeader]);
+  expect([headLength, boundaries.at(-1)]).toEqual([
+    whole.headLength,
+    Math.max(headLength, tokens.length - whole.fromEnd.replyHeader),
+  ]);
 }
 
 test.each(templates)("a long history in pieces has the tokens of a whole rendering in $name", async (template) => {
@@ -62,6 +65,23 @@ test.each(templates)("a long history in pieces has the tokens of a whole renderi
     endOnFailure: true,
   });
 });
+
+test.each(templates)(
+  "one call without tools, or one system note without a system prompt, is safe in $name",
+  async (template) => {
+    const parts = await builderFor(template);
+    const plain = (calls) => ({ questions: ["Hi"], calls, answer: "Yes", reasoning: "Hm" });
+    const called = messagesOf(
+      Array.from({ length: 20 }, (_, n) => plain(Number(n === 5))),
+      parts.tokenizer,
+      true,
+    );
+    const noted = chat(41).toSpliced(10, 0, { role: "system", content: "Note" });
+    for (const wanted of [request(called.slice(0, -1)), request(noted, { system: undefined })]) {
+      for (let round = 0; round < 2; round++) await expectSameAsWhole(parts, { ...wanted });
+    }
+  },
+);
 
 test.each(["Qwen-Qwen3-0.6B", "google-gemma-4-31B-it", "openai-gpt-oss-120b", "meta-llama-Llama-3.1-8B-Instruct"])(
   "%s sees only a few messages of a long history, even after its head has left",

@@ -178,7 +178,7 @@ test("with a window policy it goes on, says what it left out, and heeds truncati
   });
 });
 
-test("a chain of responses passes the window warm, branches, and stores each message a bounded number of times", async () => {
+test("a chain of responses passes the window warm, branches, stores no copies, and is deleted whole", async () => {
   const store = memoryStore();
   const append = vi.spyOn(store, "append");
   const { client, engine, watch } = await serve(small, [], { store });
@@ -206,6 +206,12 @@ test("a chain of responses passes the window warm, branches, and stores each mes
   expect(marks()).toEqual(["#40#", "#branch#", "#leaf#"]);
   await next(chain.at(-1), "#trunk#");
   expect(marks()).toEqual(["#58#", "#59#", "#trunk#"]);
+  await Promise.all([1, 2, 3].map(() => next(chain.at(-1), "again")));
+  expect(JSON.stringify(append.mock.calls).split("#30#")).toHaveLength(3);
+
+  const ids = async () => (await store.list({ limit: 1000 })).conversations.map(({ id }) => id);
+  await Promise.all((await ids()).filter((id) => id.startsWith("resp_")).map((id) => client.responses.delete(id)));
+  expect(await ids()).toEqual([]);
 });
 
 test("on loopback, a foreign Host or Origin is refused", async () => {

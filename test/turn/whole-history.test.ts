@@ -66,6 +66,88 @@ test("a client that alters every reply still keeps its window, and pays only fro
   expect(replies.filter(({ usage }) => usage.evaluatedTokens > 70).length).toBeLessThan(12);
 });
 
+test.each([
+  [
+    "decorates its latest question",
+    (messages) => messages.with(-1, { role: "user", content: `See: ${messages.at(-1).content}` }),
+  ],
+  ["ends with a reminder that it does not keep", (messages) => [...messages, { role: "system", content: "Be kind." }]],
+  ["alters every reply", (messages) => messages.map((each) => ({ ...each, content: `> ${each.content}` }))],
+])("a client that %s is summarised once, even across restarts", async (_name, alter) => {
+  const write = vi.fn(() => "the gist");
+  const [options, window] = [
+    { contextSize: 512, cache: { dir: temporaryFolder() } },
+    summarize({ write, maxTokens: 8 }),
+  ];
+  const messages = [];
+  for (let round = 0; round < 4; round++) {
+    const engine = await tinyEngine(options);
+    for (let turn = 0; turn < 8; turn++) {
+      messages.push({ role: "user", content: words(20, messages.length) });
+      const { text } = await complete(engine, { ...short, window, messages: alter(messages) });
+      messages.push({ role: "assistant", content: text });
+      await engine.idle();
+    }
+    await engine.dispose();
+  }
+  const summarised = write.mock.calls.reduce((sum, [request]) => sum + request.messages.length, 0);
+  expect(summarised).toSatisfy((count) => count > 30 && count < 64);
+});
+
+test("questions on one history share its cells and its index, but not each other's windows", async () => {
+  const engine = await tinyEngine({ contextSize: 512 });
+  const earlier = Array.from({ length: 10 }, (_, n) => ({ role: n % 2 ? "assistant" : "user", content: words(20, n) }));
+  const ask = (window, first, last) =>
+    complete(engine, {
+      ...short,
+      window,
+      messages: [{ role: "system", content: first }, ...earlier, { role: "user", content: last }],
+    });
+  const shift = truncateHead({ kv: "shift" });
+  expect((await ask(shift, words(300, 1), "one")).window.omitted).toBeGreaterThan(0);
+  expect((await ask(shift, system, "one")).window.omitted).toBe(0);
+  expect((await ask(shift, system, "two")).usage.evaluatedTokens).toBeLessThan(12);
+
+  const memos = new Set();
+  const indexing = { select: ({ memo }) => memos.add(memo.set("index", 1)) && { start: 4 } };
+  for (const question of ["one", "two", "three"]) await ask(indexing, system, question);
+  expect(memos.size).toBe(1);
+});
+
+test("instructions that come with every turn leave with it; the first and the latest stay", async () => {
+  const engine = scriptedEngine(["ok"], { contextSize: 200 });
+  const turn = (n) => ["system", "user", "assistant"].map((role) => ({ role, content: `${role} ${n} ${words(4, n)}` }));
+  const messages = [{ role: "system", content: system }, ...Array.from({ length: 40 }, (_, n) => turn(n)).flat()].slice(
+    0,
+    -1,
+  );
+  await complete(engine, { messages, window: truncateHead() });
+  const seen = engine.requests[0].messages.map(({ content }) => content.split(" ", 2).join(" "));
+  expect([seen[0], seen.includes("system 1"), seen.at(-2)]).toEqual(["system 0", false, "system 39"]);
+});
+
+test("one huge request does not make the engine forget other chats", async () => {
+  const write = vi.fn(() => "gist");
+  const engine = scriptedEngine(["a", "b", "c"], { contextSize: 200 });
+  const history = (length) =>
+    Array.from({ length }, (_, n) => ({ role: n % 2 ? "assistant" : "user", content: `m ${n}` }));
+  const ask = () => complete(engine, { messages: history(81), owner: "a", window: summarize({ write }) });
+  await ask();
+  await complete(engine, { messages: history(45_001), owner: "b", window: truncateHead() });
+  await ask();
+  expect(write).toHaveBeenCalledTimes(1);
+});
+
+test("a hybrid model's earlier checkpoints do not pile up on disk", async () => {
+  const dir = temporaryFolder();
+  const engine = await tinyEngine({ contextSize: 4096, cache: { dir } }, { architecture: "qwen35" });
+  const { send } = client();
+  for (let turn = 0; turn < 45; turn++) await send(engine, words(60, turn)).then(() => engine.idle());
+  const names = readdirSync(dir, { recursive: true });
+  expect(names.filter((name) => /-([1-9]\d*)-\1-/.test(name)).length).toBeLessThan(20);
+  expect(names.filter((name) => name.includes("-note-")).length).toBeLessThan(35);
+});
+
 test("a retry starts from its own turn's window, and another owner from nothing", async () => {
   const write = vi.fn(({ messages }) => `${messages.length} left`);
   const engine = scriptedEngine(Array(20).fill("ok"), { contextSize: 200 });
@@ -80,13 +162,16 @@ test("a retry starts from its own turn's window, and another owner from nothing"
 test("messages age from when they were first seen", async () => {
   vi.useFakeTimers({ toFake: ["Date"] });
   onTestFinished(() => vi.useRealTimers());
-  const engine = scriptedEngine(["a", "b", "c"]);
+  const engine = scriptedEngine(["a", "b", "c", "a", "b"]);
   const { send } = client({ window: truncateHead({ maxAgeMs: 60_000 }) });
   await send(engine, "old");
   vi.advanceTimersByTime(50_000);
   expect((await send(engine, "newer")).window.omitted).toBe(0);
   vi.advanceTimersByTime(20_000);
   expect((await send(engine, "now")).window.omitted).toBe(2);
+  const twin = client({ window: truncateHead({ maxAgeMs: 60_000 }) });
+  await twin.send(engine, "old");
+  expect((await twin.send(engine, "again")).window.omitted).toBe(0);
 });
 
 test.each([

@@ -1,4 +1,4 @@
-import { invalid, is, type Options, optional } from "../../core/checks";
+import { invalid, is, neverNull, type Options, optional } from "../../core/checks";
 import type { Progress } from "../../core/progress";
 import type { BlobStore } from "../../kv/blobs/blob-store";
 import { folderBlobs } from "../../kv/blobs/folder";
@@ -15,11 +15,11 @@ const cacheOptions = {
   /** The budget for KV state kept in RAM outside the pool. Default: 1/8 of the memory, at most 2 GiB. */
   memoryBytes: optional(is.amount(0)),
   /** A folder where KV state outlives the process. Several processes may share it. */
-  dir: optional(is.string()),
+  dir: neverNull(is.string()),
   /** The folder's budget. Default 10 GiB. */
   diskBytes: optional(is.amount(0)),
   /** Another place for the same, such as `s3Cache(…)`. */
-  blobs: optional(is.having<BlobStore>("list")),
+  blobs: neverNull(is.having<BlobStore>("list")),
 };
 export interface CacheOptions extends Options<typeof cacheOptions> {}
 

@@ -5,7 +5,8 @@ import { type GenerationOptions, readGenerationOptions } from "../../core/genera
 import { type Pending, settled } from "../../core/lifetime";
 import type { Fingerprint } from "../../core/saved-kv";
 import type { BlobStore } from "../../kv/blobs/blob-store";
-import { type BlobStats, BlobTier } from "../../kv/blobs/blob-tier";
+import { BlobTier } from "../../kv/blobs/blob-tier";
+import type { BlobStats } from "../../kv/blobs/deadlines";
 import { memoryOf } from "../../kv/memory";
 import { PrefixCache } from "../../kv/prefix-cache";
 import { Transfer } from "../../kv/transfer";
@@ -112,7 +113,8 @@ export class LocalEngine extends BaseEngine implements Engine {
   async prepare(request: PromptRequest, { signal, background }: PrepareOptions): Promise<void> {
     if (await this.#countIfHopeless(request)) return;
     // The last word's tokens change as it is typed, and this memory cannot take a token back.
-    const draft = this.#cache.memory.needsCheckpoints && request.draft ? withoutLastWord(request.draft) : request.draft;
+    const wholeWords = request.draft?.slice(0, Math.max(0, request.draft.lastIndexOf(" "))).trimEnd();
+    const draft = this.#cache.memory.needsCheckpoints ? wholeWords : request.draft;
     const { prompt } = await this.#build(draft === request.draft ? request : { ...request, draft });
     if (cellsOf(prompt) >= this.contextSize || signal.aborted) return;
     await this.#run(request, new Job(prompt, request.owner, background), signal);
@@ -168,12 +170,9 @@ export class LocalEngine extends BaseEngine implements Engine {
     return this.#builder.build(request);
   }
 
+  /** The tokens of a prompt so long that it is not worth building; false for any other. */
   async #countIfHopeless(request: PromptRequest): Promise<number | false> {
     this.noteRequest();
     return countIfOver(this.#builder.renderer, request, 2 * this.contextSize);
   }
-}
-
-function withoutLastWord(text: string): string {
-  return text.slice(0, Math.max(0, text.lastIndexOf(" "))).trimEnd();
 }

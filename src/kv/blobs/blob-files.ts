@@ -6,6 +6,7 @@ import { frameKv, frameSections, readKv, SectionReader } from "../format";
 import type { Holdings } from "../transfer";
 import type { BlobInfo, BlobStore } from "./blob-store";
 import { Budget, deleteBlobs } from "./budget";
+import { type BlobStats, countFailure } from "./deadlines";
 import { BlobNames, folderOf, noteKey } from "./names";
 
 /** Reads and writes one model's segments, checkpoints and notes as blobs. */
@@ -16,7 +17,7 @@ export class BlobFiles {
   constructor(
     private readonly store: BlobStore,
     private readonly fingerprint: Fingerprint,
-    private readonly counts: { readBytes: number; writtenBytes: number },
+    private readonly counts: BlobStats,
   ) {
     this.#model = digest(JSON.stringify(fingerprint)).slice(0, 16);
     this.#budget = new Budget(store);
@@ -51,18 +52,19 @@ export class BlobFiles {
       await put(names.keyOf(each.length, each.length), async () => ({ checkpoints: [each] }));
 
     const unused = [...others.values()].filter(({ key }) => key.startsWith(names.ownFolder));
-    // Blobs past our end may be a later turn's, from another process. In a shared folder, any may be another chat's.
     const reach = segments.at(-1)?.end ?? 0;
-    const isShared = home.previousCacheKey !== undefined;
-    const stale = isShared
-      ? this.#budget.pastShare(unused)
-      : unused.filter(({ key }) => (names.parse(key)?.start ?? reach) < reach);
+    // Blobs past our end may be a later turn's, from another process.
+    const leftBehind = (): BlobInfo[] => unused.filter(({ key }) => (names.parse(key)?.start ?? reach) < reach);
+    const stale = home.previousCacheKey === undefined ? leftBehind() : this.#budget.crowdedOut(unused, names);
     await deleteBlobs(this.store, stale, signal);
     await this.#budget.enforce(signal);
   }
 
-  readNote<T>(home: Home, name: string, signal: AbortSignal): Promise<T | undefined> {
-    return this.#get(noteKey(folderOf(home), this.#model, name), (reader) => reader.json<T>("A note"), signal);
+  async readNote<T>(home: Home, names: readonly string[], signal: AbortSignal): Promise<T | undefined> {
+    const keys = names.map((name) => noteKey(folderOf(home), this.#model, name));
+    return (await Promise.all(keys.map((key) => this.#get(key, (from) => from.json<T>("A note"), signal)))).findLast(
+      Boolean,
+    );
   }
 
   async writeNote(home: Home, name: string, note: unknown, signal: AbortSignal): Promise<void> {
@@ -79,7 +81,10 @@ export class BlobFiles {
 
   /** Undefined if the blob is missing or damaged. A damaged one is deleted, so that it is written again. */
   async #get<T>(key: string, parse: (from: SectionReader) => Promise<T>, signal: AbortSignal): Promise<T | undefined> {
-    const bytes = await this.store.get(key, signal).catch(() => undefined);
+    const bytes = await this.store.get(key, signal).catch((error) => {
+      // A note is asked for without knowing that it exists, whereas a segment was listed.
+      if (parse === readKv && !signal.aborted) countFailure(this.counts, error);
+    });
     if (bytes === undefined) return undefined;
     this.counts.readBytes += bytes.length;
     const reader = new SectionReader({ size: bytes.length, read: (at, length) => bytes.subarray(at, at + length) });

@@ -7,21 +7,11 @@ import type { Prompt } from "../../prompt/prompt";
 import type { Transfer } from "../transfer";
 import { BlobFiles } from "./blob-files";
 import type { BlobStore } from "./blob-store";
-import { Deadlines } from "./deadlines";
+import { type BlobStats, Deadlines } from "./deadlines";
 import { folderOf } from "./names";
 
-export interface BlobStats {
-  readBytes: number;
-  writtenBytes: number;
-  /** Reads and writes that failed or ran out of time. */
-  failures: number;
-  lastFailure: string | undefined;
-  /** Reads that were not tried while the store seemed dead, and writes that found the queue full. */
-  skipped: number;
-}
-
 const WRITE_TIMEOUT_MS = 30_000;
-const READ_TIMEOUT_MS = { min: 250, max: 30_000 };
+const READ_TIMEOUT_MS = { min: 250, max: 30_000, note: 1000 };
 const CLOSE_TIMEOUT_MS = 5000;
 const MAX_PENDING_WRITES = 256;
 /** Each holds a whole conversation's KV state in memory. */
@@ -68,12 +58,12 @@ export class BlobTier implements Blobs {
     });
   }
 
-  readNote<T>(home: Home, name: string): Promise<T | undefined> {
-    return this.#deadlines.read(READ_TIMEOUT_MS.min, (own) => this.#files.readNote<T>(home, name, own));
+  readNote<T>(home: Home, names: readonly string[]): Promise<T | undefined> {
+    return this.#deadlines.read(READ_TIMEOUT_MS.note, (own) => this.#files.readNote<T>(home, names, own));
   }
 
   writeNote(home: Home, name: string, note: object): void {
-    this.#enqueue(home, name, (signal) => this.#files.writeNote(home, name, note, signal));
+    this.#enqueue(home, folderOf(home) + name, (signal) => this.#files.writeNote(home, name, note, signal));
   }
 
   /** A new turn means that the conversation goes on, as after `clear`. */

@@ -1,10 +1,11 @@
 import { dirname } from "node:path";
 import type { BlobInfo, BlobStore } from "./blob-store";
+import type { BlobNames } from "./names";
 
 /** Each process looks at the whole store again after writing this share of the budget. */
 const RESCAN_SHARE = 1 / 16;
-/** What a shared folder keeps beside the chat that wrote to it last. The count bounds the cost of listing it. */
-const OTHER_CHATS = { share: 1 / 4, blobs: 1024 };
+/** What a shared folder keeps beside the chat that wrote to it last: a share of the budget, and counts by kind. */
+const OTHER_CHATS = { share: 1 / 4, segment: 1024, checkpoint: 16, note: 32 };
 
 /** Keeps a blob store within its `maxBytes`. */
 export class Budget {
@@ -17,15 +18,17 @@ export class Budget {
     this.#allowance -= bytes;
   }
 
-  /** The oldest of these blobs, which a shared folder has no room for. */
-  pastShare(blobs: readonly BlobInfo[]): BlobInfo[] {
-    const newestFirst = blobs.toSorted((a, b) => b.modifiedAt - a.modifiedAt);
-    let [kept, room] = [0, this.store.maxBytes * OTHER_CHATS.share];
-    for (const { bytes } of newestFirst.slice(0, OTHER_CHATS.blobs)) {
-      room -= bytes;
-      if (room >= 0) kept++;
+  /** Of a shared folder's blobs that a prompt does not use: its own earlier checkpoints, and the oldest of the rest. */
+  crowdedOut(unused: readonly BlobInfo[], names: BlobNames): BlobInfo[] {
+    const room = { ...OTHER_CHATS, bytes: this.store.maxBytes * OTHER_CHATS.share };
+    const stale: BlobInfo[] = [];
+    for (const blob of unused.toSorted((a, b) => b.modifiedAt - a.modifiedAt)) {
+      const name = names.parse(blob.key);
+      const kind = blob.key.includes("-note-") ? "note" : name && name.start === name.end ? "checkpoint" : "segment";
+      if ((kind === "checkpoint" && name?.fits) || --room[kind] < 0 || blob.bytes > room.bytes) stale.push(blob);
+      else room.bytes -= blob.bytes;
     }
-    return newestFirst.slice(kept);
+    return stale;
   }
 
   /** Deletes whole folders, since a later segment is of no use without the earlier ones. */

@@ -1,5 +1,14 @@
-import { setMaxListeners } from "node:events";
 import { following, untilAborted } from "../../core/lifetime";
+
+export interface BlobStats {
+  readBytes: number;
+  writtenBytes: number;
+  /** Reads and writes that failed or ran out of time. */
+  failures: number;
+  lastFailure: string | undefined;
+  /** Reads that were not tried while the store seemed dead, and writes that found the queue full. */
+  skipped: number;
+}
 
 /** After this many failures in a row, turns stop waiting for the store for `PAUSE_MS`. */
 const FAILURES_WHEN_DEAD = 3;
@@ -7,13 +16,11 @@ const PAUSE_MS = 5000;
 
 /** Bounds each wait for a blob store, whether or not the store heeds its signal, and counts what is lost. */
 export class Deadlines {
-  readonly #closing = new AbortController();
+  readonly #closing = following().controller;
   #failuresInARow = 0;
   #lastFailureAt = 0;
 
-  constructor(private readonly stats: { failures: number; lastFailure: string | undefined; skipped: number }) {
-    setMaxListeners(0, this.#closing.signal);
-  }
+  constructor(private readonly stats: BlobStats) {}
 
   /** Undefined in place of any failure, since the turn can evaluate the tokens instead. */
   async read<T>(milliseconds: number, work: Work<T>, callers?: AbortSignal): Promise<T | undefined> {
@@ -32,8 +39,7 @@ export class Deadlines {
       return result;
     } catch (error) {
       if (callers?.aborted) throw error;
-      this.stats.failures++;
-      this.stats.lastFailure = (error as Error).message;
+      countFailure(this.stats, error as Error);
       this.#failuresInARow++;
       this.#lastFailureAt = performance.now();
       throw error;
@@ -46,6 +52,10 @@ export class Deadlines {
   close(): void {
     this.#closing.abort();
   }
+}
+
+export function countFailure(stats: BlobStats, error: Error): void {
+  Object.assign(stats, { failures: stats.failures + 1, lastFailure: error?.message });
 }
 
 type Work<T> = (signal: AbortSignal) => Promise<T>;

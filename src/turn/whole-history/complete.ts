@@ -51,7 +51,7 @@ async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, sign
   const options = readReplyOptions(rest, tools);
   const system = messages[0]?.role === "system" ? messages[0].content : undefined;
   const history = system === undefined ? messages : messages.slice(1);
-  const chat = await WholeHistory.recognise(engine, history, isOwner(owner, "owner"));
+  const chat = await WholeHistory.recognise(engine, history, { owner: isOwner(owner, "owner"), system });
 
   const { id, time, memo, window: before } = chat.carried;
   const identity = { ...chat.home, time, shiftGroup: policy.kv === "shift" ? id : undefined };

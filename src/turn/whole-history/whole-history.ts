@@ -1,72 +1,93 @@
 import { randomUUID } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
-import type { Engine, Home } from "../../core/engine";
+import { digest } from "../../core/digest";
+import type { Engine, Home, PromptRequest } from "../../core/engine";
 import { ENTRY_BYTES, Lru } from "../../core/lru";
 import { freezeMessage, type Message, type MessageInput } from "../../core/messages";
 import { toOpenAIMessage } from "../../core/openai-shape";
 import { countMessage } from "../counting";
 import { Lookahead } from "../lookahead";
-import { type HistoryView, viewWith } from "../window/history-view";
+import { type HistoryView, viewOf, viewWith } from "../window/history-view";
 import { FIRST_WINDOW, type SavedWindow } from "../window/policy";
 import type { Setting } from "../window/selector";
 import { chatKey, hashAfter, hashHistory, lengthOf } from "./rolling-hash";
 
-/** What a `Conversation` object would carry from one turn to the next. */
-interface Carried {
-  id: string;
-  /** What the template takes for now. */
-  time: number;
-  window: SavedWindow;
-  memo?: Map<unknown, unknown>;
-  lookahead?: AbortController;
-}
+/** What a `Conversation` object would carry from one turn to the next. `time` is what the template takes for now. */
+type Carried = { id: string; time: number; window: SavedWindow; memo?: Setting["memo"]; lookahead?: AbortController };
 
 /** A message that was seen before. Its id is the rolling hash of the history up to it. */
-type Known = { message: Message; carried?: Carried };
+interface Known {
+  message: Message;
+  /** A reply that came back as it was written. */
+  isOwn?: true;
+  /** On a reply: what the next turn starts from. */
+  carried?: Carried;
+  /** The turn that followed it. A retry finds its window here, as does a client that altered that turn's text. */
+  next?: { asked: string; window: SavedWindow };
+}
+
 /** What a client does not send back. */
 type Unsent = Partial<Pick<Message, "time" | "tokenIds">>;
-/** A reply's `Known` for other processes, with what is unsent of each message in its window. */
+/** What another process needs to go on after a reply, with what is unsent of each message in the window. */
 type Note = { carried: Carried; unsent: Unsent[] };
 
 const MEMO_BYTES = 32 * 2 ** 20;
+/** One request must not push out all other chats. */
+const REQUEST_BYTES = MEMO_BYTES / 4;
+/** About what `recall`'s index takes for each character. */
+const INDEX_BYTES = 16;
 const memos = new WeakMap<Engine, Lru<string, Known>>();
 
 /** The messages of one request, recognised as going on from the latest earlier turn that they contain. */
 export class WholeHistory {
   readonly view: HistoryView;
   readonly carried: Required<Omit<Carried, "lookahead">>;
+  readonly #lastReply: Known | undefined;
+  readonly #latest: Known | undefined;
 
   private constructor(
     readonly home: Home,
+    /** Tells a retry from another request after the same reply. */
+    private readonly asked: string,
     private readonly known: readonly Known[],
     private readonly memo: Lru<string, Known>,
   ) {
-    this.view = viewWith(known.map(({ message }) => message));
-    const retried = known.at(-1)?.carried;
-    const continued = known.slice(0, -1).findLast(({ carried }) => carried)?.carried;
+    this.view = viewOf(known.length, lastingInstructions(known), (index) => known[index]?.message);
+    this.#lastReply = known.findLast(({ message }) => message.role === "assistant");
+    this.#latest = known.findLast(({ carried }) => carried);
+    const { carried, next } = this.#latest ?? {};
     // A plain reason, as the default one's stack trace would hold on to this whole request.
-    for (const each of [retried, continued]) each?.lookahead?.abort("superseded");
-    // Many chats open alike, so what looks like a retry, and a policy's memo, count only once messages have left.
-    const latest = retried?.window.start ? retried : continued;
-    const { id = randomUUID(), time = new Date().setHours(0, 0, 0, 0), window = FIRST_WINDOW } = latest ?? {};
-    this.carried = { id, time, window, memo: (window.start > 0 && latest?.memo) || new Map() };
+    carried?.lookahead?.abort("superseded");
+    const { id = randomUUID(), time = new Date().setHours(0, 0, 0, 0), window = FIRST_WINDOW } = carried ?? {};
+    const isPastNext = next && (this.#latest !== this.#lastReply || next.asked === asked);
+    // An empty memo is not passed on, so that chats that merely open alike never share an index.
+    const index = carried?.memo?.size ? carried.memo : new Map();
+    this.carried = { id, time, window: isPastNext ? next.window : window, memo: index };
   }
 
-  static async recognise(engine: Engine, given: readonly MessageInput[], owner?: string): Promise<WholeHistory> {
+  static async recognise(engine: Engine, given: readonly MessageInput[], opening: Opening): Promise<WholeHistory> {
+    const { owner, system } = opening;
     const memo = memos.get(engine) ?? new Lru(MEMO_BYTES);
     memos.set(engine, memo);
     const hashed = await hashHistory(owner, given);
-    const reply = hashed.findLast(({ input }) => input.role === "assistant");
-    const previous = { owner, cacheKey: chatKey(reply ? hashed.slice(0, hashed.indexOf(reply)) : hashed) };
-    const note = reply && !memo.get(reply.id) ? await engine.blobs?.readNote<Note>(previous, reply.id) : undefined;
+    const answered = given.findLastIndex(({ role }) => role === "assistant");
+    const previous = { owner, cacheKey: chatKey(answered < 0 ? hashed : hashed.slice(0, answered)) };
+    // If the client has altered the last reply or its question, the note is under the reply before.
+    const replies = hashed.flatMap(({ id, input }) => (input.role === "assistant" ? id : []));
+    const isKnown = answered < 0 || memo.get(replies.at(-1) ?? "");
+    const note = isKnown ? undefined : await engine.blobs?.readNote<Note>(previous, replies.slice(-2));
+
     const known: Known[] = [];
     for (const [index, { id, input }] of hashed.entries()) {
-      const { message: seen, carried = id === reply?.id ? note?.carried : undefined } = memo.get(id) ?? {};
-      const isSame = seen && isDeepStrictEqual(toOpenAIMessage(seen), toOpenAIMessage(input));
-      const unsent = seen ?? note?.unsent[index - note.carried.window.start];
-      known.push({ message: isSame ? seen : await messageOf(engine, id, input, unsent), carried });
+      // A question is as old as this request, though another chat may have asked it before.
+      const seen = index > answered ? undefined : memo.get(id);
+      const isSame = seen && isDeepStrictEqual(toOpenAIMessage(seen.message), toOpenAIMessage(input));
+      const unsent = seen?.message ?? note?.unsent[index - note.carried.window.start];
+      const carried = index === answered && note ? note.carried : seen?.carried;
+      known.push(isSame ? seen : { ...seen, message: await messageOf(engine, id, input, unsent), carried });
     }
-    return new WholeHistory({ owner, cacheKey: chatKey(hashed), previousCacheKey: previous.cacheKey }, known, memo);
+    const home = { owner, cacheKey: chatKey(hashed), previousCacheKey: previous.cacheKey };
+    return new WholeHistory(home, digest(hashed.at(-1)?.id ?? "", system ?? ""), known, memo);
   }
 
   /** Records the turn for the request that will continue or repeat it, and starts the work ahead. */
@@ -75,30 +96,49 @@ export class WholeHistory {
     const reasoning = this.known.some(({ message }) => message.reasoning) ? reply.reasoning : undefined;
     const expected = { role: reply.role, content: reply.content, toolCalls: reply.toolCalls, reasoning };
     const message = await messageOf(setting.engine, hashAfter(this.view.at(-1)?.id, expected), expected, reply);
-    const next = viewWith([message], this.view);
+    const [view, last, next] = [viewWith([message], this.view), this.#lastReply, { asked: this.asked, window }];
+    const altered = last?.isOwn ? undefined : last;
     const keep = (kept: SavedWindow): void => {
       carried.window = kept;
-      const unsent = next.slice(kept.start).map(({ time, tokenIds }) => ({ time, tokenIds }));
+      const unsent = view.slice(kept.start).map(({ time, tokenIds }) => ({ time, tokenIds }));
       const note: Note = { carried: { id: carried.id, time: carried.time, window: kept }, unsent };
-      setting.engine.blobs?.writeNote(this.home, message.id, note);
+      for (const { id } of altered ? [message, altered.message] : [message])
+        setting.engine.blobs?.writeNote(this.home, id, note);
+      if (altered) next.window = kept;
     };
-    const lookahead = new Lookahead(setting, next, window, keep);
+    const lookahead = new Lookahead(setting, view, window, keep);
     const carried = { ...this.carried, lookahead: lookahead.controller };
+    const hasNewIndex = carried.memo.size > 0 && carried.memo !== this.#latest?.carried?.memo;
+    if (last) Object.assign(last, { carried: { ...carried, window: last.carried?.window ?? carried.window }, next });
     keep(window);
     if (reply.stopReason !== "aborted") lookahead.startWhenIdle();
-    // The question has its own copy, which work ahead leaves alone, for a retry or a client that alters the reply.
-    const question = this.known.slice(-1).map((known) => ({ ...known, carried: { ...carried } }));
-    for (const known of [...this.known, ...question, { message, carried }])
-      this.memo.add(known.message.id, known, bytesOf(known.message));
+    const indexed = hasNewIndex ? view.slice(0, window.start).reduce((sum, each) => sum + lengthOf(each), 0) : 0;
+    this.#add({ message, carried, isOwn: true }, Math.min(INDEX_BYTES * indexed, REQUEST_BYTES));
+  }
+
+  /** Adds the reply, and as many of the other new messages as a request may, the newest first. */
+  #add(reply: Known, indexBytes: number): void {
+    let room = REQUEST_BYTES;
+    for (const known of [reply, ...this.known.toReversed()]) {
+      const { id, tokenIds = [] } = known.message;
+      if (room < 0 || this.memo.get(id) === known) continue;
+      const bytes = 2 * lengthOf(known.message) + 8 * tokenIds.length + 4 * ENTRY_BYTES;
+      this.memo.add(id, known, bytes + (known === reply ? indexBytes : 0));
+      room -= bytes;
+    }
     this.memo.trim();
   }
 }
+
+type Opening = Pick<PromptRequest, "owner" | "system">;
 
 async function messageOf(engine: Engine, id: string, input: MessageInput & Unsent, unsent?: Unsent): Promise<Message> {
   const { time = Date.now(), tokenIds = input.tokenIds } = unsent ?? {};
   return freezeMessage({ ...input, id, time, tokenIds, tokens: await countMessage(engine, input) });
 }
 
-function bytesOf(message: Message): number {
-  return 2 * lengthOf(message) + 8 * (message.tokenIds?.length ?? 0) + 4 * ENTRY_BYTES;
+/** The system messages that open the chat, and the latest other one. Some clients add one each turn, and cannot all stay. */
+function lastingInstructions(known: readonly Known[]): number[] {
+  const indexes = known.flatMap(({ message }, index) => (message.role === "system" ? index : []));
+  return indexes.filter((index, count) => index === count || count === indexes.length - 1);
 }

@@ -13,7 +13,7 @@ export function pinnedBefore(history: HistoryView, start: number): Set<number> {
   const kept = (index: number): number[] =>
     history.at(index)?.role === "system" ? [index] : turnAround(history, index);
   const indexes = history.pinned.filter((index) => index < start).flatMap(kept);
-  return new Set(indexes.sort(ascending));
+  return new Set(indexes.sort((a, b) => a - b));
 }
 
 function recalledIndexes(history: HistoryView, { start, recalled = [] }: Window): number[] {
@@ -21,7 +21,7 @@ function recalledIndexes(history: HistoryView, { start, recalled = [] }: Window)
   const turns = recalled.filter((index) => index < start).flatMap((index) => turnAround(history, index));
   // A greeting that no user message precedes would put two replies in a row.
   const isAnswer = (index: number): boolean => history.at(history.turnStart(index))?.role === "user";
-  return [...new Set(turns)].filter((index) => !pinned.has(index) && isAnswer(index)).sort(ascending);
+  return [...new Set(turns)].filter((index) => !pinned.has(index) && isAnswer(index)).sort((a, b) => a - b);
 }
 
 export function compose(history: HistoryView, window: Window, end: number = history.length): PromptMessage[] {
@@ -58,8 +58,4 @@ function messagesAt(history: HistoryView, indexes: Iterable<number>): Message[] 
 function turnAround(history: HistoryView, index: number): number[] {
   const start = history.turnStart(index);
   return Array.from({ length: history.turnEnd(index) - start }, (_, offset) => start + offset);
-}
-
-function ascending(a: number, b: number): number {
-  return a - b;
 }

@@ -34,11 +34,10 @@ export function viewOf(length: number, pinned: readonly number[], at: HistoryVie
 }
 
 /** A view of `messages` as they are now, after those of `before`. */
-export function viewWith([...messages]: readonly Message[], before?: HistoryView): HistoryView {
-  const { length = 0, pinned = [] } = before ?? {};
+export function viewWith([...messages]: readonly Message[], before: HistoryView): HistoryView {
+  const { length, pinned } = before;
   const added = messages.flatMap((message, index) => (staysInWindow(message) ? length + index : []));
-  const at: HistoryView["at"] = (index) =>
-    index >= 0 && index < length ? before?.at(index) : messages[index - length];
+  const at: HistoryView["at"] = (index) => (index >= 0 && index < length ? before.at(index) : messages[index - length]);
   return viewOf(length + messages.length, [...pinned, ...added], at);
 }
 

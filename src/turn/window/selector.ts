@@ -22,12 +22,7 @@ export function requestOf(setting: Setting, messages: readonly PromptMessage[]):
   return { ...fixed, messages };
 }
 
-export interface Selection {
-  readonly history: HistoryView;
-  readonly window: Window;
-  readonly request: PromptRequest;
-  readonly tokens: number;
-}
+export type Selection = Readonly<{ history: HistoryView; window: Window; request: PromptRequest; tokens: number }>;
 
 /** `reserved` tokens of the reply are certain, and up to `maxTokens` more may follow. */
 type ReplyRoom = { reserved: number; maxTokens: number };
