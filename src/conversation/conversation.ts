@@ -8,7 +8,7 @@ import { breather, Serial, settled } from "../core/lifetime";
 import { type Message, type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
 import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
 import { measureMessage } from "../turn/counting";
-import { Lookahead } from "../turn/lookahead";
+import { Lookahead, SUPERSEDED } from "../turn/lookahead";
 import { Reply } from "../turn/reply";
 import { type ReplyOptions, readReplyOptions } from "../turn/reply-options";
 import { refuseFromHandler } from "../turn/tools/reentry";
@@ -290,7 +290,7 @@ export class Conversation {
   async #change<T>(task: () => Promise<T>): Promise<T> {
     refuseFromHandler(this.#transcript.history);
     return this.#queue.run(() => {
-      this.#lookahead?.controller.abort();
+      this.#lookahead?.controller.abort(SUPERSEDED);
       this.#lookahead = undefined;
       return task();
     });

@@ -70,8 +70,8 @@ export function readOptions<D extends Declaration>(declared: D, given: Options<D
     throw new KvchatError("INVALID_ARGUMENT", `Unknown option "${unknown}" in ${of}. Known: ${known}`);
   }
   const read: Record<string, unknown> = {};
-  for (const [name, check] of Object.entries(declared)) {
-    const value = check(given[name as never], path + name);
+  for (const name in declared) {
+    const value = declared[name]?.(given[name as never], path + name);
     if (value !== undefined) read[name] = value;
   }
   return read as Checked<D>;

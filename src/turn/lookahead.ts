@@ -4,6 +4,9 @@ import type { HistoryView } from "./window/history-view";
 import { type SavedWindow, savedWindow } from "./window/policy";
 import { type Selection, type Setting, WindowSelector } from "./window/selector";
 
+/** A plain reason to abort with. The default one's stack trace takes time, and holds on to the caller's request. */
+export const SUPERSEDED = "superseded";
+
 /**
  * The work that one state of a history allows before the next turn: choosing its window, then evaluating
  * the prompt up to the next message or through a draft of it.
@@ -35,7 +38,7 @@ export class Lookahead {
   async #prepare(draft: string, background: boolean): Promise<void> {
     const { controller, release } = following(this.controller.signal);
     const { signal } = controller;
-    this.#draft?.abort();
+    this.#draft?.abort(SUPERSEDED);
     this.#draft = controller;
     try {
       this.#selection ??= this.#select(background);

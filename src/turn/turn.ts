@@ -4,7 +4,7 @@ import { addUsage, type Emit, type Generation, type StopReason } from "../core/g
 import { following } from "../core/lifetime";
 import { type Message, type MessageInput, unansweredCalls } from "../core/messages";
 import { measureMessage, replyMessage, timingsOf } from "./counting";
-import { Lookahead } from "./lookahead";
+import { Lookahead, SUPERSEDED } from "./lookahead";
 import type { ReplyResult } from "./reply";
 import type { TurnOptions } from "./reply-options";
 import { asHandlersOf } from "./tools/reentry";
@@ -122,7 +122,7 @@ class Turn {
     const results = await asHandlersOf(waiter, () =>
       Promise.all(toolCalls.map((call) => runCall(tools, { call, signal, owner }, emit))),
     );
-    lookahead.controller.abort();
+    lookahead.controller.abort(SUPERSEDED);
     await this.#add(results.flat());
   }
 

@@ -6,7 +6,7 @@ import { ENTRY_BYTES, Lru } from "../../core/lru";
 import { freezeMessage, type Message, type MessageInput } from "../../core/messages";
 import { toOpenAIMessage } from "../../core/openai-shape";
 import { countMessage } from "../counting";
-import { Lookahead } from "../lookahead";
+import { Lookahead, SUPERSEDED } from "../lookahead";
 import { type HistoryView, viewOf, viewWith } from "../window/history-view";
 import { FIRST_WINDOW, type SavedWindow } from "../window/policy";
 import type { Setting } from "../window/selector";
@@ -56,8 +56,7 @@ export class WholeHistory {
     this.#lastReply = known.findLast(({ message }) => message.role === "assistant");
     this.#latest = known.findLast(({ carried }) => carried);
     const { carried, next } = this.#latest ?? {};
-    // A plain reason, as the default one's stack trace would hold on to this whole request.
-    carried?.lookahead?.abort("superseded");
+    carried?.lookahead?.abort(SUPERSEDED);
     const { id = randomUUID(), time = new Date().setHours(0, 0, 0, 0), window = FIRST_WINDOW } = carried ?? {};
     const isPastNext = next && (this.#latest !== this.#lastReply || next.asked === asked);
     // An empty memo is not passed on, so that chats that merely open alike never share an index.
