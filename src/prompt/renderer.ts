@@ -67,7 +67,7 @@ export class Renderer {
     const parts = await this.#encodeAll(fragments, scope);
     // The built-in templates, unlike Jinja ones, may spell out the start token themselves.
     const { addsBos, bos } = this.#tokenizer;
-    const opening = Int32Array.from(addsBos && parts[0]?.[0] !== bos ? [bos] : []);
+    const opening = addsBos && parts[0]?.[0] !== bos ? [bos] : [];
 
     const fragmentAt = (offset: number): number => fragments.findLastIndex(({ start }) => start <= offset);
     const count = (from: number, to?: number): number => parts.slice(from, to).reduce((n, { length }) => n + length, 0);
@@ -85,10 +85,9 @@ export class Renderer {
     const isClean = (cut: number, index: number): boolean =>
       cut > (cuts[index - 1] ?? head) && !fragments[cut]?.tokens && spellings.genuine.has(fragments[cut]?.start ?? -1);
     const starts = [0, ...(cuts.every(isClean) ? cuts : [])];
+    const runs = starts.map((start, i) => joinTokens([i === 0 ? opening : [], ...parts.slice(start, starts[i + 1])]));
     return {
-      pieces: starts.map((start, i) =>
-        [...(i === 0 ? [opening] : []), ...parts.slice(start, starts[i + 1])].map(textSpan),
-      ),
+      pieces: runs.map((tokens) => [textSpan(tokens)]),
       headLength: opening.length + count(0, head) + settled,
       fromEnd: { replyHeader, lastReply: lastReply === undefined ? Infinity : count(fragmentAt(lastReply)) },
       format,

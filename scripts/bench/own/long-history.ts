@@ -8,7 +8,6 @@ import { startServer } from "../../../dist/src/server/server";
 import { vendored } from "../../vendor";
 import type { Plan } from "../compare";
 import { median, repeated, rounded, table, withSpread } from "../statistics";
-import { observe } from "./probes";
 
 type Plain = { role: "user" | "assistant"; content: string };
 
@@ -60,14 +59,15 @@ export async function longHistory({ model, threads, runs }: Plan): Promise<strin
   };
 
   // Choosing the window and building the prompt both happen in `measure`.
-  const clock = { promptMs: 0, modelStartedAt: 0 };
+  const clock = { promptMs: 0, modelStartedAt: 0, busyAtModel: 0 };
+  const busy = (): number => performance.eventLoopUtilization().active;
   const [{ measure }, { decode }] = [engine, Context.prototype];
   engine.measure = (request) => {
     const startedAt = performance.now();
     return measure.call(engine, request).finally(() => (clock.promptMs += performance.now() - startedAt));
   };
   Context.prototype.decode = function (this: Context, batch) {
-    clock.modelStartedAt ||= performance.now();
+    if (clock.modelStartedAt === 0) Object.assign(clock, { modelStartedAt: performance.now(), busyAtModel: busy() });
     return decode.call(this, batch);
   };
   const rows: string[][] = [];
@@ -75,25 +75,25 @@ export async function longHistory({ model, threads, runs }: Plan): Promise<strin
     const messages = [...history];
     const turns = await repeated(runs + 1, async () => {
       messages.push({ role: "user", content: read(WORDS.user) });
-      let beforeMs = 0;
-      const { ms, stallMs } = await observe(async () => {
-        const startedAt = performance.now();
-        Object.assign(clock, { promptMs: 0, modelStartedAt: 0 });
-        messages.push({ role: "assistant", content: await ask([...messages]) });
-        beforeMs = clock.modelStartedAt - startedAt;
-      });
-      const { promptMs } = clock;
+      Object.assign(clock, { promptMs: 0, modelStartedAt: 0 });
+      const [startedAt, busyAtStart] = [performance.now(), busy()];
+      messages.push({ role: "assistant", content: await ask([...messages]) });
+      const { promptMs, modelStartedAt, busyAtModel } = clock;
+      const ms = performance.now() - startedAt;
       await engine.idle();
-      return { ms, promptMs, beforeMs, stallMs };
+      return { ms, promptMs, beforeMs: modelStartedAt - startedAt, loopMs: busyAtModel - busyAtStart };
     });
     const of = (figure: keyof (typeof turns)[0]): number[] => turns.slice(1).map((turn) => turn[figure]);
     const share = (figure: "promptMs" | "beforeMs"): string =>
       `${rounded(median(of(figure)))} (${((100 * median(of(figure))) / median(of("ms"))).toFixed(1)}%)`;
-    rows.push([name, withSpread(of("ms")), share("promptMs"), share("beforeMs"), rounded(median(of("stallMs")))]);
+    rows.push([name, withSpread(of("ms")), share("promptMs"), share("beforeMs"), rounded(median(of("loopMs")))]);
   }
   Context.prototype.decode = decode;
   await server.drain();
   await engine.dispose();
   const heading = `${history.length} messages`;
-  return table([heading, "TTFT, ms", "Building the prompt, ms", "All before the model, ms", "Longest stall, ms"], rows);
+  return table(
+    [heading, "TTFT, ms", "Building the prompt, ms", "All before the model, ms", "Of that, on the event loop"],
+    rows,
+  );
 }

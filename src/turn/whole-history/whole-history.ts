@@ -4,7 +4,6 @@ import { digest } from "../../core/digest";
 import type { Engine, Home, PromptRequest } from "../../core/engine";
 import { ENTRY_BYTES, Lru } from "../../core/lru";
 import { freezeMessage, type Message, type MessageInput } from "../../core/messages";
-import { toOpenAIMessage } from "../../core/openai-shape";
 import { countMessage } from "../counting";
 import { Lookahead, SUPERSEDED } from "../lookahead";
 import { type HistoryView, viewOf, viewWith } from "../window/history-view";
@@ -31,6 +30,7 @@ type Unsent = Partial<Pick<Message, "time" | "tokenIds">>;
 /** What another process needs to go on after a reply, with what is unsent of each message in the window. */
 type Note = { carried: Carried; unsent: Unsent[] };
 
+const FIELDS = ["content", "reasoning", "toolCalls", "toolCallId"] as const;
 const MEMO_BYTES = 32 * 2 ** 20;
 /** One request must not push out all other chats. */
 const REQUEST_BYTES = MEMO_BYTES / 4;
@@ -80,7 +80,7 @@ export class WholeHistory {
     for (const [index, { id, input }] of hashed.entries()) {
       // A question is as old as this request, though another chat may have asked it before.
       const seen = index > answered ? undefined : memo.get(id);
-      const isSame = seen && isDeepStrictEqual(toOpenAIMessage(seen.message), toOpenAIMessage(input));
+      const isSame = seen && FIELDS.every((name) => isDeepStrictEqual(seen.message[name], input[name]));
       const unsent = seen?.message ?? note?.unsent[index - note.carried.window.start];
       const carried = index === answered && note ? note.carried : seen?.carried;
       known.push(isSame ? seen : { ...seen, message: await messageOf(engine, id, input, unsent), carried });

@@ -18,8 +18,7 @@ export function viewOf(length: number, pinned: readonly number[], at: HistoryVie
     length,
     pinned,
     at: (index) => at(index < 0 ? length + index : index),
-    slice: (from, to = length) =>
-      Array.from({ length: Math.min(to, length) - from }, (_, i) => at(from + i) ?? []).flat(),
+    slice: (from, to = length) => Array.from({ length: Math.min(to, length) - from }, (_, i) => at(from + i)!),
     turnStart: (index) => {
       let start = Math.max(0, Math.min(index, length - 1));
       while (start > 0 && at(start)?.role !== "user") start--;
