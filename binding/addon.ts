@@ -146,7 +146,7 @@ export interface Addon {
   templateCreate(model: ModelHandle, source: string, isJinja: boolean): Promise<TemplateHandle>;
   /** The strings that these take and return are JSON, but for the reply's text. */
   templateCapabilities(template: TemplateHandle): string;
-  templateRender(template: TemplateHandle, input: string): Promise<ReplyFormat & { prompt: string }>;
+  templateRender(template: TemplateHandle, input: string, isLong: boolean): Promise<ReplyFormat & { prompt: string }>;
   parseReply(format: FormatHandle, text: string, isPartial: boolean): string;
 
   samplerCreate(model: ModelHandle, parameters: SamplerParameters): SamplerHandle;

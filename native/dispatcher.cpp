@@ -84,6 +84,7 @@ Napi::Value Lane::run(Napi::Env env, Job job) {
   if (closing() || napi_create_promise(env, &job.deferred, &promise) != napi_ok) {
     throw Failure("DISPOSED", "The process is exiting");
   }
+  job.place = places_;
   Job* opened = dispatcher_->open(env, std::move(job));
   {
     std::lock_guard lock(mutex_);

@@ -20,6 +20,7 @@ struct Job {
   std::function<double()> work;                  // Runs on a lane; its result resolves the promise.
   std::function<Napi::Value(Napi::Env)> result;  // Optional: resolves with this instead.
   Napi::ObjectReference buffer;                  // Keeps alive the typed array that `work` uses.
+  std::shared_ptr<void> place;                   // Counts towards its lane's load until the job is settled.
   napi_deferred deferred = nullptr;
   double number = 0;
   std::exception_ptr failure;
@@ -58,12 +59,14 @@ class Lane {
 
   Napi::Value run(Napi::Env env, Job job);
   bool closing() const { return dispatcher_->closing; }
+  long load() const { return places_.use_count() - 1; }
 
  private:
   void serve();
 
   std::shared_ptr<Dispatcher> dispatcher_;
   std::shared_ptr<Log> log_;
+  const std::shared_ptr<void> places_ = std::make_shared<char>();
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Job*> queue_;  // Null ends the thread.

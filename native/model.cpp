@@ -2,6 +2,7 @@
 
 #include <fit.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "context.h"
@@ -143,6 +144,15 @@ std::string Model::metadata(const std::string& key) const {
     });
   };
   return read(read("general.architecture") + "." + key);
+}
+
+Napi::Value Model::runSlow(Napi::Env env, Job job) {
+  constexpr size_t kMaxSlowLanes = 3;
+  const auto quietest = std::min_element(slowLanes.begin(), slowLanes.end(),
+                                         [](const Lane& a, const Lane& b) { return a.load() < b.load(); });
+  const bool allBusy = quietest == slowLanes.end() || quietest->load() > 0;
+  Lane& chosen = allBusy && slowLanes.size() < kMaxSlowLanes ? slowLanes.emplace_back(env, log) : *quietest;
+  return chosen.run(env, std::move(job));
 }
 
 void defineModel(Napi::Object exports) {

@@ -20,6 +20,8 @@ struct Model {
   llama_token token(Napi::Value value) const { return integer(value, "token", 0, vocabularySize() - 1); }
   Span<llama_token> tokens(Napi::Value value) const;
   std::string metadata(const std::string& key) const;
+  // Runs a job that only reads the model and may take long. It holds up no job of `lane`.
+  Napi::Value runSlow(Napi::Env env, Job job);
 
   std::vector<float> tensorSplit;  // `llama` may point into these two.
   std::vector<llama_model_tensor_buft_override> placements;
@@ -31,6 +33,7 @@ struct Model {
   std::atomic<bool> cancelled{false};
   std::shared_ptr<Log> log;
   Lane lane;
+  std::deque<Lane> slowLanes;  // Each is started when the others are busy.
 };
 
 }  // namespace kvchat

@@ -47,7 +47,7 @@ Napi::Value createAsync(const Call& call) {
     sampler->build(*model);
     return 0;
   };
-  return model->lane.run(call.Env(), {build, [sampler](Napi::Env env) { return wrap(env, sampler); }});
+  return model->runSlow(call.Env(), {build, [sampler](Napi::Env env) { return wrap(env, sampler); }});
 }
 
 // (model, sampler, tokens, inReply)

@@ -64,7 +64,7 @@ Napi::Array toArray(Napi::Env env, const Strings& strings) {
   return list;
 }
 
-// (template, JSON of its inputs): resolves with a NativeRendering.
+// (template, JSON of its inputs, isLong): resolves with a NativeRendering.
 Napi::Value render(const Call& call) {
   const auto chat = unwrap<Template>(call[0]);
   const auto model = chat->model.lock();
@@ -96,6 +96,7 @@ Napi::Value render(const Call& call) {
     rendering["handle"] = wrap(env, format);
     return rendering;
   };
+  if (flag(call[2])) return model->runSlow(call.Env(), {apply, result});
   return model->lane.run(call.Env(), {apply, result});
 }
 

@@ -1,7 +1,7 @@
 import { expectArray, expectInteger, expectObject, expectOneOf, expectString, is, isTime } from "../core/checks";
 import type { StopReason } from "../core/generation";
 import { frozenJson } from "../core/json";
-import { freezeMessage, type Message, readMessageInput } from "../core/messages";
+import { freezeMessage, type Message, readStoredMessage } from "../core/messages";
 import { readWindow, type SavedWindow } from "../turn/window/policy";
 import type { Change } from "./history";
 
@@ -40,7 +40,7 @@ export function readChange({ clear, messages = [], windows = [], head }: ChangeJ
 
 function readMessage(json: MessageJson, index: number): { message: Message; parent: string | null } {
   const name = `message ${index + 1}`;
-  const input = readMessageInput(json, name);
+  const input = readStoredMessage(json, name);
   const { id, parent, time, tokens, stopReason, timings, tokenIds = [] } = json;
   const message = freezeMessage({
     id: expectString(id, `the id of ${name}`),

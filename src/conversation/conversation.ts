@@ -4,8 +4,9 @@ import { expectArray, expectObject, expectString, isText, type Options, readOpti
 import type { Engine, PromptRequest } from "../core/engine";
 import { hasCode, KvchatError } from "../core/errors";
 import { type JsonObject, parseJson } from "../core/json";
-import { breather, Serial, settled } from "../core/lifetime";
+import { breather, settled } from "../core/lifetime";
 import { type Message, type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
+import { Serial } from "../core/serial";
 import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
 import { measureMessage } from "../turn/counting";
 import { Lookahead, SUPERSEDED } from "../turn/lookahead";

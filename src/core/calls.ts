@@ -1,6 +1,6 @@
 import { randomInt } from "node:crypto";
 import { expectObject, expectString, invalid } from "./checks";
-import { frozenJson, type JsonObject } from "./json";
+import { isWithin, type JsonObject, MAX_DEPTH } from "./json";
 
 export type ToolCall = {
   readonly id: string;
@@ -19,6 +19,8 @@ export interface ToolDefinition {
 export type ToolChoice = "auto" | "required" | "none" | { name: string };
 
 const MAX_ARGUMENTS_LENGTH = 2 ** 22;
+/** llama.cpp takes quadratic time in the keys of an object. */
+const MAX_KEYS = 4096;
 
 /** Mistral's templates insist on nine letters or digits. */
 export function newCallId(): string {
@@ -30,9 +32,9 @@ export function expectToolName(name: unknown): string {
   throw invalid("1 to 128 letters, digits, dots, dashes or underscores", "a tool's name", name);
 }
 
-export function isArgumentObject(text: string): boolean {
+export function isArgumentObject(text: string, maxKeys?: number): boolean {
   try {
-    return Boolean(frozenJson(expectObject(JSON.parse(text), "arguments"), "arguments"));
+    return isWithin(expectObject(JSON.parse(text), "arguments"), MAX_DEPTH + 1, maxKeys);
   } catch {
     return false;
   }
@@ -41,6 +43,19 @@ export function isArgumentObject(text: string): boolean {
 export function readToolCall(call: ToolCall): ToolCall {
   const { id, name, arguments: given } = expectObject(call, "a tool call");
   const text = expectString(given, "a call's arguments", MAX_ARGUMENTS_LENGTH) || "{}";
-  if (!isArgumentObject(text)) throw invalid("the JSON text of an object", "a call's arguments", text);
+  const expected = `the JSON text of an object, with at most ${MAX_KEYS} keys to an object and ${MAX_DEPTH} levels,`;
+  if (!isArgumentObject(text, MAX_KEYS)) throw invalid(expected, "a call's arguments", text);
   return Object.freeze({ id: expectString(id, "a call's id", 256), name: expectToolName(name), arguments: text });
+}
+
+/** A model's own call is stored whatever its name or size, so the limits on input do not apply when it is read back. */
+export function readStoredCall(call: ToolCall): ToolCall {
+  const { id, name, arguments: given } = expectObject(call, "a tool call");
+  const text = expectString(given, "a call's arguments") || "{}";
+  if (!isArgumentObject(text)) throw invalid("the JSON text of an object", "a call's arguments", text);
+  return Object.freeze({
+    id: expectString(id, "a call's id"),
+    name: expectString(name, "a call's name"),
+    arguments: text,
+  });
 }

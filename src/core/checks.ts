@@ -126,7 +126,8 @@ export const is = {
 /** Milliseconds since 1970, as far as a Date goes. */
 export const isTime = is.number(0, 8.64e15);
 /** A message or a prompt: up to four times the text of a million-token window. */
-export const isText = is.string(2 ** 24);
+export const MAX_TEXT_LENGTH = 2 ** 24;
+export const isText = is.string(MAX_TEXT_LENGTH);
 /** An id or an owner. */
 export const isKey = is.string(256);
 /** A failed lookup of a user must not pass for "no owner". */

@@ -70,6 +70,8 @@ export interface Engine extends AsyncDisposable {
   countTokens(text: string): Promise<number>;
   /** The length of the request's prompt, template included. */
   measure(request: PromptRequest): Promise<number>;
+  /** Throws `CONTEXT_OVERFLOW` for a request that is far too long, at a cost that does not grow with it. */
+  refuseIfHopeless?(request: PromptRequest): Promise<void>;
   generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation>;
   /** Evaluates a prompt ahead of its use. */
   prepare(request: PromptRequest, options: PrepareOptions): Promise<void>;

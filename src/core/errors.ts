@@ -43,7 +43,9 @@ export function throwIfAborted(signal: AbortSignal | undefined, what: string): v
 }
 
 export function contextOverflow(what: string, tokens: number, contextSize: number): KvchatError {
-  const cause = `${what} takes ${tokens} tokens, which leaves no room for a reply in a window of ${contextSize}`;
+  // Counting may stop at twice the window.
+  const count = tokens > 2 * contextSize ? `at least ${tokens}` : tokens;
+  const cause = `${what} takes ${count} tokens, which leaves no room for a reply in a window of ${contextSize}`;
   return new KvchatError("CONTEXT_OVERFLOW", `${cause}. Shorten it or raise contextSize.`);
 }
 

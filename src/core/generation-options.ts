@@ -3,7 +3,7 @@ import { type Checked, expectObject, invalid, is, isText, type Options, optional
 /** llama.cpp reads the next seed up as "random". */
 export const MAX_SEED = 2 ** 32 - 2;
 const MAX_GRAMMAR_LENGTH = 2 ** 16;
-const MAX_GRAMMAR_DEPTH = 100;
+const MAX_NESTING = 100;
 
 const dryOptions = {
   multiplier: is.number(0, 100),
@@ -47,7 +47,7 @@ export const generationOptions = {
   /** The reply ends before the first of these. */
   stop: optional(readStopStrings, []),
   /** The reply begins with this text, and the model goes on from it. */
-  prefix: optional(isText, ""),
+  prefix: optional(readPrefix, ""),
   /** The most tokens of reasoning, after which the model is made to answer. */
   reasoningBudget: optional(is.integer(0)),
   /** Reports each token's log-probability, and that of this many likeliest alternatives (0 to 20). */
@@ -74,13 +74,23 @@ function readBiases(biases: Readonly<Record<number, number>>, name: string): [to
   ]);
 }
 
+/** A grammar takes quadratic time in the brackets that are open, and the reply's parser recurses into them. */
+function readPrefix(prefix: string, name: string): string {
+  let depth = 0;
+  for (const [piece] of isText(prefix, name).matchAll(/"[^"\\]*(?:\\.[^"\\]*)*"?|[[\]{}]/g)) {
+    if (piece.length === 1) depth = "[{".includes(piece) ? depth + 1 : Math.max(0, depth - 1);
+    if (depth > MAX_NESTING) throw invalid(`at most ${MAX_NESTING} open brackets`, name, prefix);
+  }
+  return prefix;
+}
+
 /** llama.cpp parses by recursion, so depth and length are bounded. */
 function readGrammar(grammar: string, name: string): string {
   let depth = 0;
   const pieces = /"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[()]/g;
   for (const [piece] of is.string(MAX_GRAMMAR_LENGTH)(grammar, name).matchAll(pieces)) {
     depth += piece === "(" ? 1 : piece === ")" ? -1 : 0;
-    if (depth > MAX_GRAMMAR_DEPTH) throw invalid(`at most ${MAX_GRAMMAR_DEPTH} nested groups`, name, grammar);
+    if (depth > MAX_NESTING) throw invalid(`at most ${MAX_NESTING} nested groups`, name, grammar);
   }
   return grammar.replace(/^\uFEFF/, "");
 }

@@ -4,7 +4,7 @@ import { KvchatError } from "./errors";
 export type Json = null | boolean | number | string | readonly Json[] | JsonObject;
 export type JsonObject = { [key: string]: Json | undefined };
 
-const MAX_DEPTH = 100;
+export const MAX_DEPTH = 100;
 
 /** A frozen deep copy. Refuses what JSON would change in silence: dates, maps, NaN, cycles. */
 export function frozenJson<T extends Json>(value: T, name: string, depth: number = 0): T {
@@ -15,8 +15,20 @@ export function frozenJson<T extends Json>(value: T, name: string, depth: number
   const prototype = typeof value === "object" && Object.getPrototypeOf(value);
   if (prototype === false || (prototype !== null && Object.getPrototypeOf(prototype) !== null))
     throw invalid("only JSON values", name, value);
-  const entries = Object.entries(value).filter(([, item]) => item !== undefined);
-  return Object.freeze(Object.fromEntries(entries.map(([key, item]) => [key, copy(item)]))) as T;
+  const object: JsonObject = { ...(value as JsonObject) };
+  for (const key of Object.keys(object)) {
+    if (object[key] === undefined) delete object[key];
+    else object[key] = copy(object[key]);
+  }
+  return Object.freeze(object) as T;
+}
+
+/** Whether a parsed value is nested at most `depth` deep, with at most `keys` keys in any one object. */
+export function isWithin(value: unknown, depth: number, keys: number = Infinity): boolean {
+  if (typeof value !== "object" || value === null) return true;
+  const isList = Array.isArray(value);
+  const items = isList ? value : Object.values(value);
+  return depth > 0 && (isList || items.length <= keys) && items.every((item) => isWithin(item, depth - 1, keys));
 }
 
 /** Also takes a byte order mark, as Windows editors write. */

@@ -1,10 +1,14 @@
 import { randomUUID } from "node:crypto";
-import { readToolCall, type ToolCall } from "./calls";
-import { expectArray, expectBoolean, expectObject, expectOneOf, expectString, invalid, isText } from "./checks";
+import { readStoredCall, readToolCall, type ToolCall } from "./calls";
+import { expectBoolean, expectObject, expectOneOf, invalid, is, isText } from "./checks";
 import type { StopReason } from "./generation";
 import { frozenJson, type JsonObject } from "./json";
 
-const MAX_CALLS = 1024;
+/** In one request of a caller that sends its whole history. */
+export const MAX_MESSAGES = 50_000;
+
+const INPUT = { text: isText, callId: is.string(256), calls: is.list(readToolCall, 1024) };
+const STORED = { text: is.string(), callId: is.string(), calls: is.list(readStoredCall) };
 
 export type Role = "system" | "user" | "assistant" | "tool";
 
@@ -55,16 +59,25 @@ export interface Message extends Readonly<MessageInput>, PromptMessage {
 }
 
 export function readMessageInput(input: MessageInput, name: string): MessageInput {
+  return readMessage(input, name, INPUT);
+}
+
+/** Without the limits on input: what was stored must open. */
+export function readStoredMessage(input: MessageInput, name: string): MessageInput {
+  return readMessage(input, name, STORED);
+}
+
+function readMessage(input: MessageInput, name: string, checks: typeof INPUT): MessageInput {
   const { role, content, reasoning, toolCalls = [], toolCallId, pinned, metadata } = expectObject(input, name);
-  const calls = expectArray(toolCalls, `the calls of ${name}`, MAX_CALLS).map(readToolCall);
+  const calls = checks.calls(toolCalls, `the calls of ${name}`);
   if (role !== "assistant" && (calls.length > 0 || reasoning))
     throw invalid("an assistant's message", `the calls or reasoning of ${name}`, role);
   return {
     role: expectOneOf(role, `the role of ${name}`, ["system", "user", "assistant", "tool"]),
-    content: isText(content, `the content of ${name}`),
-    ...(reasoning && { reasoning: isText(reasoning, `the reasoning of ${name}`) }),
+    content: checks.text(content, `the content of ${name}`),
+    ...(reasoning && { reasoning: checks.text(reasoning, `the reasoning of ${name}`) }),
     ...(calls.length > 0 && { toolCalls: Object.freeze(calls) }),
-    ...(role === "tool" && { toolCallId: expectString(toolCallId, `the call id of ${name}`, 256) }),
+    ...(role === "tool" && { toolCallId: checks.callId(toolCallId as string, `the call id of ${name}`) }),
     ...(expectBoolean(pinned ?? false, "pinned") && { pinned }),
     ...(metadata !== undefined && { metadata: frozenJson(expectObject(metadata, "metadata"), "metadata") }),
   };

@@ -1,8 +1,10 @@
 // The shape that chat templates, remote endpoints and exported files all take.
 
 import type { ToolCall, ToolDefinition } from "./calls";
+import { expectArray, expectObject, expectString } from "./checks";
 import type { JsonObject } from "./json";
 import type { PromptMessage } from "./messages";
+import { readStoredMessage } from "./messages";
 
 export type OpenAICall = { id: string; type: "function"; function: { name: string; arguments: string } };
 
@@ -30,8 +32,11 @@ export function toOpenAIMessage({ role, content, reasoning, toolCalls, toolCallI
 
 /** A conversation's system prompt and current branch as a plain OpenAI-style array. */
 export function toOpenAIMessages(chat: { system?: string; messages: readonly PromptMessage[] }): OpenAIMessage[] {
-  const { system, messages } = chat;
-  return [...(system === undefined ? [] : [{ role: "system", content: system }]), ...messages.map(toOpenAIMessage)];
+  const { system, messages } = expectObject(chat, "the conversation");
+  const shaped = expectArray(messages, "the conversation's messages").map((message, index) =>
+    toOpenAIMessage(readStoredMessage(message, `message ${index + 1}`)),
+  );
+  return system === undefined ? shaped : [{ role: "system", content: expectString(system, "system") }, ...shaped];
 }
 
 export function toOpenAITool({ name, description, parameters }: ToolDefinition): JsonObject {

@@ -1,6 +1,7 @@
 import { setTimeout } from "node:timers/promises";
 import { KvchatError } from "../core/errors";
-import { following, keepAlive, type Pending, settled } from "../core/lifetime";
+import { keepAlive, type Pending, settled } from "../core/lifetime";
+import { following } from "../core/signals";
 
 /** Long enough for a program that sends its next turn at once to cancel an idle task unstarted. */
 const IDLE_DELAY_MS = 2;

@@ -1,7 +1,8 @@
+import { expectString } from "../core/checks";
 import type { Engine, GenerationHooks, PromptRequest } from "../core/engine";
 import type { Generation } from "../core/generation";
 import type { GenerationOptions } from "../core/generation-options";
-import { following } from "../core/lifetime";
+import { following } from "../core/signals";
 import { BaseEngine } from "./base-engine";
 
 /** A usual template's tokens around each message. */
@@ -14,12 +15,16 @@ export type Abortable = GenerationOptions & { signal: AbortSignal };
 export abstract class StatelessEngine extends BaseEngine implements Engine {
   constructor(
     contextSize: number,
-    readonly countTokens: (text: string) => Promise<number>,
+    private readonly count: (text: string) => Promise<number>,
   ) {
     super(contextSize, MAX_IDLE_TASKS);
   }
 
   protected abstract reply(request: PromptRequest, options: Abortable, hooks: GenerationHooks): Promise<Generation>;
+
+  async countTokens(text: string): Promise<number> {
+    return this.count(expectString(text, "text"));
+  }
 
   /** A message of a history knows its own count, so only what is new is counted. */
   async measure({ system, messages, tools = [], draft }: PromptRequest): Promise<number> {

@@ -1,7 +1,8 @@
 import type { Checkpoint, Segment } from "../core/saved-kv";
 import type { Context } from "../llama/context";
 import type { Scoped } from "../prompt/prompt";
-import { positionAt, type Spans } from "../prompt/spans";
+import { positionAt } from "../prompt/spans";
+import type { Memory } from "./memory";
 import type { Shift } from "./plan";
 
 /** Two sequences that follow those of conversations: one to stage segments in, and one never used. */
@@ -26,7 +27,10 @@ export class Cells {
   readonly #staging: number;
   readonly #empty: number;
 
-  constructor(private readonly context: Context) {
+  constructor(
+    private readonly context: Context,
+    private readonly memory: Memory,
+  ) {
     this.#staging = context.info.sequences - 1;
     this.#empty = context.info.sequences - 2;
   }
@@ -58,33 +62,40 @@ export class Cells {
   }
 
   async saveSegment({ id, contents }: Sequence, start: number, end: number): Promise<Segment> {
+    const tokens = contents.tokens.slice(start, end);
+    if (!this.memory.isDivisible) return { start, tokens, data: new Uint8Array() };
     this.context.copy(id, this.#staging, positionAt(contents, start), positionAt(contents, end));
     this.dropRecurrentState(this.#staging);
-    return { start, tokens: contents.tokens.slice(start, end), data: await this.#saveStaged() };
+    return { start, tokens, data: await this.#saveStaged() };
   }
 
-  /** A copy of a segment of `prompt` that holds nothing from `end` on. */
-  async shortenSegment(prompt: Spans, { start, tokens, data }: Segment, end: number): Promise<Segment> {
+  /** A copy of a segment that holds nothing from `end` on, which is at `position`. */
+  async shortenSegment({ start, tokens, data }: Segment, end: number, position: number): Promise<Segment> {
+    const kept = { start, tokens: tokens.slice(0, end - start) };
+    if (!this.memory.isDivisible) return { ...kept, data };
     await this.context.restore(this.#staging, data);
-    this.context.remove(this.#staging, positionAt(prompt, end));
-    return { start, tokens: tokens.slice(0, end - start), data: await this.#saveStaged() };
+    this.context.remove(this.#staging, position);
+    return { ...kept, data: await this.#saveStaged() };
   }
 
   /** Extends the sequence to `end`. */
   async loadSegment(sequence: Sequence, { data }: Segment, end: number): Promise<void> {
     const { id, contents, length } = sequence;
-    await this.context.restore(this.#staging, data);
-    this.context.copy(this.#staging, id, positionAt(contents, length), positionAt(contents, end));
-    this.context.remove(this.#staging);
+    if (this.memory.isDivisible) {
+      await this.context.restore(this.#staging, data);
+      this.context.copy(this.#staging, id, positionAt(contents, length), positionAt(contents, end));
+      this.context.remove(this.#staging);
+    }
     sequence.length = end;
   }
 
   async saveCheckpoint({ id, length }: Sequence): Promise<Checkpoint> {
-    return { length, data: await this.context.save(id, { partial: true }) };
+    return { length, data: await this.context.save(id, { partial: this.memory.isDivisible }) };
   }
 
   /** Staged too, because a failed restore empties its sequence. */
   async loadCheckpoint({ id }: Sequence, { data }: Checkpoint): Promise<void> {
+    if (!this.memory.isDivisible) return this.context.restore(id, data);
     this.context.copy(id, this.#staging);
     await this.context.restore(this.#staging, data, { partial: true });
     this.context.remove(id);

@@ -18,12 +18,16 @@ export interface Plan {
 }
 
 /** Chooses the longest exact prefix to resume from. */
-export function planReuse({ needsCheckpoints }: Memory, live: readonly LiveMatch[], stored: StoredPath): Plan {
+export function planReuse(
+  { needsCheckpoints, isDivisible }: Memory,
+  live: readonly LiveMatch[],
+  stored: StoredPath,
+): Plan {
   const direct = longest(live, ({ common, canResume }) => (canResume ? common : 0));
   const checkpoint = needsCheckpoints ? stored.checkpoint : undefined;
   const length = needsCheckpoints ? (checkpoint?.length ?? 0) : stored.length;
   if (direct.liveLength >= length) return { ...direct, length: direct.liveLength };
-  return { ...longest(live, ({ common }) => Math.min(common, length)), length, checkpoint };
+  return { ...longest(isDivisible ? live : [], ({ common }) => Math.min(common, length)), length, checkpoint };
 }
 
 function longest(live: readonly LiveMatch[], usable: (match: LiveMatch) => number): Omit<Plan, "length"> {

@@ -1,10 +1,11 @@
 import { hasCode } from "../core/errors";
 import type { Segment } from "../core/saved-kv";
 import type { Context } from "../llama/context";
-import { type Prompt, type Scoped, shareableLength } from "../prompt/prompt";
-import { positionAt, type Spans, stretchEnd } from "../prompt/spans";
+import { type Prompt, reusableLength, type Scoped, shareableLength } from "../prompt/prompt";
+import { positionAt, stretchEnd } from "../prompt/spans";
 import { Cells, type Sequence, SPARE_SEQUENCES } from "./cells";
 import type { Memory } from "./memory";
+import type { LiveMatch } from "./plan";
 import { type Plan, planReuse, planShift, type Shift } from "./plan";
 import { RamTier, type StoredPath } from "./ram-tier";
 
@@ -37,7 +38,7 @@ export class PrefixCache {
     memoryBytes: number,
   ) {
     this.ram = new RamTier(memoryBytes);
-    this.cells = new Cells(context);
+    this.cells = new Cells(context, memory);
     this.#sequences = Array.from({ length: context.info.sequences - SPARE_SEQUENCES }, (_, id) => {
       return { id, contents: NOTHING, length: 0, settled: 0, borrowed: false, lastUsed: 0 };
     });
@@ -45,6 +46,11 @@ export class PrefixCache {
 
   get capacity(): number {
     return this.#sequences.length;
+  }
+
+  /** The cells that running jobs may fill. */
+  get poolSize(): number {
+    return this.memory.hasCells ? this.context.info.size - SEGMENT_TOKENS : Infinity;
   }
 
   get liveSequences(): number {
@@ -106,8 +112,8 @@ export class PrefixCache {
     return false;
   }
 
-  shortened(prompt: Spans, segment: Segment, end: number): Promise<Segment> {
-    return this.#withRoom(() => this.cells.shortenSegment(prompt, segment, end));
+  shortened(segment: Segment, end: number, position: number): Promise<Segment> {
+    return this.#withRoom(() => this.cells.shortenSegment(segment, end, position));
   }
 
   /** Loads what the RAM tier has of a prompt into live cells, if a sequence is free. */
@@ -136,14 +142,21 @@ export class PrefixCache {
   }
 
   #match(wanted: Scoped, limit: number): Match {
-    const live = this.#sequences.map((sequence) => {
-      const common = shareableLength(sequence.contents, Math.min(sequence.length, limit), wanted);
-      const oldest = (): number => this.context.firstPosition(sequence.id);
-      const rewinds = (): boolean => this.memory.canRewind(positionAt(wanted, common), oldest);
-      return { sequence, common, canResume: common > 0 && (common === sequence.length || rewinds()) };
-    });
-    const stored = this.ram.find(wanted, limit);
+    const live = this.#sequences.map((sequence) => this.#matchLive(sequence, wanted, limit));
+    const found = this.ram.find(wanted, limit);
+    const reusable = reusableLength(wanted, found.length);
+    const stored = reusable === found.length ? found : this.ram.find(wanted, reusable);
     return { ...planReuse(this.memory, live, stored), stored };
+  }
+
+  #matchLive(sequence: Sequence, wanted: Scoped, limit: number): LiveMatch {
+    const { id, contents, length, borrowed } = sequence;
+    const common = reusableLength(wanted, shareableLength(contents, Math.min(length, limit), wanted));
+    // Such a sequence can only be taken over whole.
+    if (!this.memory.isDivisible && (borrowed || common < length)) return { sequence, common: 0, canResume: false };
+    const rewinds = (): boolean =>
+      this.memory.canRewind(positionAt(wanted, common), () => this.context.firstPosition(id));
+    return { sequence, common, canResume: common > 0 && (common === length || rewinds()) };
   }
 
   /** A sequence that holds the plan's live part and nothing else: its source if that loses nothing, or `spare`. */

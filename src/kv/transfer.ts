@@ -1,5 +1,6 @@
 import type { Checkpoint, Fingerprint, SavedKv, Segment } from "../core/saved-kv";
 import { commonLength, type Prompt } from "../prompt/prompt";
+import { positionAt } from "../prompt/spans";
 import { describeMismatch } from "./fingerprint";
 import type { PrefixCache } from "./prefix-cache";
 
@@ -33,7 +34,7 @@ export class Transfer {
           const end = segments[index + 1]?.start ?? length;
           // The rest of a segment belongs to another branch or conversation.
           const isWhole = end === segment.start + segment.tokens.length;
-          const shorten = (): Promise<Segment> => cache.shortened(prompt, segment, end);
+          const shorten = (): Promise<Segment> => cache.shortened(segment, end, positionAt(prompt, end));
           return { start: segment.start, end, read: async () => (isWhole ? segment : this.betweenSteps(shorten)) };
         }),
       };

@@ -4,6 +4,7 @@ import { invalid } from "../core/checks";
 import { KvchatError } from "../core/errors";
 import type { JsonObject } from "../core/json";
 import type { OpenAIMessage } from "../core/openai-shape";
+import { Serials } from "../core/serial";
 import type { Model } from "./model";
 
 export type { ReplyFormat };
@@ -31,10 +32,14 @@ const SOUGHT_TEXT = /(?<=["'])[^"'\n]+(?=["']\s+(?:not\s+)?in\s)|(?<=swith\(\s*[
 /** The variables that llama.cpp fills from the clock. */
 const CLOCK_VARIABLES = { date_string: "%d %b %Y", datetime: "%b %d %Y" };
 
+/** Up to this, even a template that takes quadratic time is done in some milliseconds. */
+const SHORT = { characters: 2 ** 15, messages: 64 };
+
 /** A model's chat template, run by llama.cpp on a clock that the caller sets. */
 export class ChatTemplate {
   readonly #hasTools: boolean;
   readonly #parallelCalls: boolean;
+  readonly #longRenderings = new Serials<string | undefined>();
 
   private constructor(
     private readonly native: TemplateHandle,
@@ -68,10 +73,12 @@ export class ChatTemplate {
       return `(kvchat_time_${offset} if kvchat_time_${offset} is defined else ${call})`;
     });
     const sought = [...new Set(text.match(SOUGHT_TEXT))].filter((each) => /\W/.test(each));
-    return new ChatTemplate(await addon().templateCreate(model.handle, source, true), timeFormats, sought);
+    const native = await addon().templateCreate(model.handle, source, true).catch(explainParseFailure);
+    return new ChatTemplate(native, timeFormats, sought);
   }
 
-  async render({ time, ...input }: TemplateInput): Promise<Rendering> {
+  /** Long renderings run apart from short ones, and one at a time for each `owner`, so that they hold up nobody else. */
+  async render({ time, ...input }: TemplateInput, owner?: string): Promise<Rendering> {
     const times = Object.entries(this.timeFormats).map(([name, format]) => [name, addon().formatTime(format, time)]);
     const variables = Object.fromEntries(times);
     const { tools = [], toolChoice = "auto", thinking = true, parallelCalls = true } = input;
@@ -81,8 +88,19 @@ export class ChatTemplate {
     }
     const parallel = parallelCalls && this.#parallelCalls;
     const inputs = { ...input, tools, toolChoice, thinking, parallelCalls: parallel, variables };
-    return addon().templateRender(this.native, JSON.stringify(inputs));
+    const json = JSON.stringify(inputs);
+    const isLong = json.length > SHORT.characters || input.messages.length > SHORT.messages;
+    const render = async (): Promise<Rendering> => addon().templateRender(this.native, json, isLong);
+    return isLong ? this.#longRenderings.run(owner, render) : render();
   }
+}
+
+/** llama.cpp often loses the reason, and says only "std::exception". */
+function explainParseFailure(cause: Error): never {
+  const reason = /std::exception$/.test(cause.message) ? "" : `. ${cause.message}`;
+  throw new KvchatError("TEMPLATE_ERROR", `The chat template is not valid Jinja: it cannot be parsed${reason}`, {
+    cause,
+  });
 }
 
 /** Splits a reply's text as its template says. Undefined if the text does not have the template's form. */

@@ -2,6 +2,7 @@ import { markAsUntransferable } from "node:worker_threads";
 import type { ContextHandle, ContextInfo } from "../../binding/addon";
 import { addon } from "../../binding/load";
 import { expectArray, invalid, is, type Options, optional, readOptions } from "../core/checks";
+import { KvchatError } from "../core/errors";
 import { expectTokens, handleOf } from "./arguments";
 import { type ContextOptions, readContextOptions } from "./context-options";
 import type { Model } from "./model";
@@ -58,7 +59,15 @@ export class Context implements AsyncDisposable {
     const vocabularySize = addon().tokenizerDescribe(handleOf(model, "Model")).size;
     const shared = threadsOf === undefined ? undefined : handleOf(threadsOf, "Context");
     const parameters = { ...readContextOptions(options), ...(threadsOf && { threads: threadsOf.info.threads }) };
-    const native = await addon().contextCreate(model.handle, parameters, shared);
+    const native = await addon()
+      .contextCreate(model.handle, parameters, shared)
+      .catch((cause) => {
+        if (!/failed to allocate/.test(cause.message)) throw cause;
+        const advice = "Lower contextSize, parallel or poolSize";
+        throw new KvchatError("OUT_OF_MEMORY", `No memory for a KV pool of ${parameters.size} tokens. ${advice}.`, {
+          cause,
+        });
+      });
     return new Context(native, vocabularySize, model.info.embeddingSize);
   }
 

@@ -32,6 +32,14 @@ async function readStart(path: string): Promise<string> {
   return start.toString("latin1");
 }
 
+/** ggml asserts on these in its compute threads, where a failure would end the process. */
+export function requireSoundMetadata(path: string, metadata: Record<string, string>): void {
+  for (const [key, value] of Object.entries(metadata)) {
+    if (/(epsilon|_eps)$/.test(key) && /^-|nan/i.test(value))
+      throw new KvchatError("INVALID_MODEL", `${path} is damaged: its ${key} is ${value}, and must not be negative`);
+  }
+}
+
 export function explainLoadFailure(path: string, cause: Error): KvchatError {
   const truncated = /not within the file bounds|failed to read|exceeds remaining/.test(cause.message);
   const fault = truncated ? "is truncated or damaged. Download it again" : "cannot be loaded";

@@ -2,11 +2,11 @@ import type { MemoryKind, ModelHandle, ModelInfo } from "../../binding/addon";
 import { addon } from "../../binding/load";
 import { expectOneOf, expectString, is, type Options, optional, readOptions } from "../core/checks";
 import { throwIfAborted } from "../core/errors";
-import { onAbort } from "../core/lifetime";
+import { onAbort } from "../core/signals";
 import { readContextOptions } from "./context-options";
 import { GPUS, type Gpu, usesGpu } from "./devices";
 import { fitsInMemory } from "./memory";
-import { explainLoadFailure, requireGguf, shardsOf } from "./model-file";
+import { explainLoadFailure, requireGguf, requireSoundMetadata, shardsOf } from "./model-file";
 
 export type { MemoryKind };
 
@@ -95,6 +95,7 @@ export class Model implements AsyncDisposable {
         })
         .finally(stopProgress);
       throwIfAborted(signal, "Loading the model");
+      requireSoundMetadata(path, addon().modelDescribe(native).metadata);
       return new Model(native, shards, adapters, parameters.mmap, stopLogging);
     } catch (error) {
       stopLogging();

@@ -7,6 +7,8 @@ export interface Scoped extends Spans {
   readonly headLength: number;
   /** The rest is shared only within this scope. */
   readonly scope: string;
+  /** Given if strangers share the scope: the greatest length, up to this one, at which reuse may end. */
+  lastStop?(length: number): number;
 }
 
 export interface Prompt extends Scoped {
@@ -38,4 +40,9 @@ export function shareableLength(held: Scoped, length: number, wanted: Scoped): n
   const sameHead =
     headLength === wanted.headLength && commonLength(held.tokens, wanted.tokens, headLength) === headLength;
   return sameHead ? Math.min(length, headLength) : 0;
+}
+
+/** How much of a prefix that the cache holds `wanted` may be seen to reuse. */
+export function reusableLength(wanted: Scoped, held: number): number {
+  return wanted.lastStop?.(held) ?? held;
 }

@@ -10,7 +10,14 @@ import { Markup } from "./markup";
 import { type Escaper, escaper, resolvePlaceholders } from "./placeholders";
 import { commonLength, scopeOf } from "./prompt";
 import { type Span, textSpan } from "./spans";
-import { DRAFT_END, type Groups, HEAD_END, writeTemplateInput } from "./template-input";
+import {
+  DRAFT_END,
+  type Groups,
+  HEAD_END,
+  REASONING_LEFT_OUT,
+  withoutPastReasoning,
+  writeTemplateInput,
+} from "./template-input";
 
 /** A prompt in pieces, one for each group of messages that it was rendered from. */
 export interface Rendered {
@@ -32,6 +39,8 @@ const CALL_OVERHEAD = 16;
 export class Renderer {
   /** Text that the template looks for in messages, such as "/no_think", and that escaping does not hide from it. */
   readonly switches: readonly string[];
+  /** Learnt from the first history that has much reasoning before its last question. */
+  showsPastReasoning = false;
   readonly #tokenizer: Tokenizer;
   readonly #markup: Markup;
   readonly #escape: Escaper;
@@ -49,10 +58,15 @@ export class Renderer {
 
   /** Renders the request with `groups` in place of its messages. */
   async render(request: PromptRequest, groups: Groups): Promise<Rendered> {
-    const { input, formatInput, replies, groupMarks } = writeTemplateInput(request, groups, this.#escape);
-    const { prompt, ...shownFormat } = await this.template.render(input);
-    const format = formatInput ? await this.template.render(formatInput) : shownFormat;
+    const shown = this.showsPastReasoning ? groups : withoutPastReasoning(groups);
+    const { input, formatInput, replies, groupMarks } = writeTemplateInput(request, shown, this.#escape);
+    const { prompt, ...shownFormat } = await this.template.render(input, request.owner);
     const { marks, ...resolved } = resolvePlaceholders(prompt);
+    if (shown !== groups && marks.has(REASONING_LEFT_OUT)) {
+      this.showsPastReasoning = true;
+      return this.render(request, groups);
+    }
+    const format = formatInput ? await this.template.render(formatInput, request.owner) : shownFormat;
     const end = request.draft === undefined ? resolved.text.length : marks.get(DRAFT_END);
     if (end === undefined) throw new KvchatError("TEMPLATE_ERROR", "The chat template leaves out the last message");
     const text = resolved.text.slice(0, end);

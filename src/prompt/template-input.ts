@@ -9,11 +9,16 @@ import { type Escaper, mark, markStart } from "./placeholders";
 /** The mark at the first text that is not the system prompt's. */
 export const HEAD_END = 0;
 export const DRAFT_END = 1;
-const EMPTY_REPLY = 2;
+/** Stands for reasoning that was left out. */
+export const REASONING_LEFT_OUT = 2;
+const EMPTY_REPLY = 3;
 const JSON_STRING = /("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?/g;
 
 /** What templates look up in a tool's definition. */
 const SCHEMA_WORDS = /^(type|function|name|description|parameters|properties|required|items|enum|object|array|string)$/;
+
+const MUCH_REASONING = 2 ** 16;
+const LEFT_OUT = mark(REASONING_LEFT_OUT);
 
 /** A history's messages, in runs whose starts are marked. */
 export type Groups = readonly (readonly PromptMessage[])[];
@@ -27,6 +32,15 @@ export interface WrittenInput {
   replies: MarkedReply[];
   /** The mark at the start of each group but the first. */
   groupMarks: number[];
+}
+
+/** Most templates drop the reasoning of earlier turns. If there is a great deal, this spares them the reading of it. */
+export function withoutPastReasoning(groups: Groups): Groups {
+  const messages = groups.flat();
+  const question = messages.findLastIndex(({ role }) => role === "user");
+  const past = new Set(messages.filter(({ reasoning }, index) => reasoning && index < question));
+  if ([...past].reduce((sum, { reasoning = "" }) => sum + reasoning.length, 0) < MUCH_REASONING) return groups;
+  return groups.map((group) => group.map((each) => (past.has(each) ? { ...each, reasoning: LEFT_OUT } : each)));
 }
 
 /** Escapes every text in a request, and marks the places that the builder must find in the rendering. */
@@ -57,7 +71,7 @@ export function writeTemplateInput(request: PromptRequest, groups: Groups, escap
     const isEmptyReply = role === "assistant" && content.trim() === "" && !toolCalls;
     return {
       role,
-      reasoning: reasoning && hideReply(reasoning, tokenIds),
+      reasoning: reasoning === LEFT_OUT ? reasoning : reasoning && hideReply(reasoning, tokenIds),
       content: isEmptyReply ? content + mark(EMPTY_REPLY) : hideReply(content, tokenIds),
       toolCalls: toolCalls?.map(hideCall),
       toolCallId: toolCallId && hide(toolCallId),

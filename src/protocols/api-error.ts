@@ -19,6 +19,7 @@ export class ApiError extends Error {
     const { expose, status, message } = error as { expose?: boolean; status: number; message: string };
     if (expose && status === 413)
       return new ApiError(413, "request_too_large", `The body is over ${MAX_BODY_BYTES} bytes`);
+    if (error instanceof URIError) return new ApiError(400, "invalid_url", message);
     if (expose) return new ApiError(status, "invalid_json", message);
     console.error(error);
     return new ApiError(500, "server_error", "The server failed; its log has the reason");

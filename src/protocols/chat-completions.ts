@@ -1,5 +1,6 @@
 import { randomUUID } from "node:crypto";
 import type { ReplyEvent, TokenLogprob, Usage } from "../core/generation";
+import { MAX_MESSAGES } from "../core/messages";
 import { toOpenAICall, toOpenAIMessage } from "../core/openai-shape";
 import type { CompletionRequest } from "../turn/whole-history/complete";
 import { finishReasonOf, readOpenAIMessages } from "./messages";
@@ -43,7 +44,7 @@ function toRequest(body: Body): CompletionRequest {
   const { seed } = body;
   return {
     ...commonOptions(body),
-    messages: readOpenAIMessages(body.messages),
+    messages: readOpenAIMessages(body.messages, MAX_MESSAGES),
     maxTokens: (body.max_completion_tokens ?? body.max_tokens) as number,
     stop: body.stop as string[],
     // OpenAI takes any 64-bit integer.

@@ -5,7 +5,7 @@ import type { StopReason } from "../core/generation";
 import type { JsonObject } from "../core/json";
 import { type MessageInput, readMessageInput } from "../core/messages";
 import { resultText } from "../turn/tools/run-calls";
-import { type Tool, tool } from "../turn/tools/tool";
+import { MAX_TOOLS, type Tool, tool } from "../turn/tools/tool";
 
 /** A message as files and clients really have them. */
 interface LooseMessage {
@@ -19,10 +19,11 @@ interface LooseMessage {
   tool_calls?: { id?: string; function?: { name: string; arguments?: unknown } }[] | null;
 }
 
+const MAX_SCHEMAS_LENGTH = 2 ** 20;
 const TEXT_PARTS = ["text", "input_text", "output_text", "reasoning_text"];
 
-export function readOpenAIMessages(messages: unknown): MessageInput[] {
-  return Array.from(expectArray(messages as LooseMessage[], "messages"), (message, index) => {
+export function readOpenAIMessages(messages: unknown, limit?: number): MessageInput[] {
+  return Array.from(expectArray(messages as LooseMessage[], "messages", limit), (message, index) => {
     const name = `message ${index + 1}`;
     const { role, content, refusal, function_call, tool_calls, tool_call_id, ...rest } = expectObject(message, name);
     if (function_call) throw invalid("tool_calls, not the older function_call,", name, function_call);
@@ -54,11 +55,15 @@ export function textOf(content: unknown, name: string): unknown {
 }
 
 export function fromOpenAITools(tools: unknown): Tool[] {
-  return expectArray((tools ?? []) as JsonObject[], "tools").map((entry) => {
+  let length = 0;
+  return expectArray((tools ?? []) as JsonObject[], "tools", MAX_TOOLS).map((entry) => {
     if (entry?.type !== "function")
       throw new KvchatError("UNSUPPORTED", `Only function tools are supported, not "${entry?.type}"`);
     // The Responses API has the function's fields at the top.
     const { name, description, parameters } = (entry.function ?? entry) as unknown as ToolDefinition;
+    length += JSON.stringify(parameters ?? {}).length;
+    if (length > MAX_SCHEMAS_LENGTH)
+      throw invalid(`at most ${MAX_SCHEMAS_LENGTH} characters`, "all tools' parameters", length);
     return tool({ name, description, parameters });
   });
 }

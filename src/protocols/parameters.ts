@@ -1,5 +1,6 @@
-import { expectBoolean, expectObject, expectOneOf } from "../core/checks";
+import { expectBoolean, expectObject, expectOneOf, invalid } from "../core/checks";
 import type { JsonObject } from "../core/json";
+import { isWithin } from "../core/json";
 import type { CompletionRequest } from "../turn/whole-history/complete";
 import { ApiError } from "./api-error";
 import { fromOpenAIToolChoice, fromOpenAITools } from "./messages";
@@ -11,8 +12,12 @@ const IGNORED = `model user metadata service_tier safety_identifier prompt_cache
   stream_options`.split(/\s+/);
 const COMMON = "stream store temperature top_p top_k min_p tools tool_choice parallel_tool_calls".split(" ");
 
+/** Leaves room for a schema as deep as may be, in its wrappers. */
+const MAX_BODY_DEPTH = 128;
+
 /** Drops nulls and values that only restate a default, and refuses by name whatever else is not known. */
 export function readBody(given: unknown, known: readonly string[], defaults: Body): Body {
+  if (!isWithin(given, MAX_BODY_DEPTH)) throw invalid(`at most ${MAX_BODY_DEPTH} levels`, "the request body", given);
   const entries = Object.entries(expectObject(given as Body, "the request body")).filter(([name, value]) => {
     if (value === null || (name in defaults && JSON.stringify(value) === JSON.stringify(defaults[name]))) return false;
     if ([IGNORED, COMMON, known].some((names) => names.includes(name))) return true;

@@ -3,6 +3,7 @@ import { expectArray, expectObject } from "../core/checks";
 import type { ReplyEvent } from "../core/generation";
 import type { JsonObject } from "../core/json";
 import type { MessageInput } from "../core/messages";
+import { MAX_MESSAGES } from "../core/messages";
 import type { OpenAICall } from "../core/openai-shape";
 import { readOpenAIMessages, textOf } from "./messages";
 import { type Body, unsupported } from "./parameters";
@@ -12,18 +13,18 @@ export function readInputItems(input: unknown): MessageInput[] {
   const messages: (Body & { tool_calls?: OpenAICall[] })[] = [];
   const reply = (): (typeof messages)[number] => {
     const last = messages.at(-1);
-    const current = last?.role === "assistant" ? last : { role: "assistant" };
+    const current = last?.role === "assistant" ? last : { role: "assistant", tool_calls: [] };
     if (current !== last) messages.push(current);
     return current;
   };
   const items = typeof input === "string" ? [{ role: "user", content: input }] : (input as Body[]);
-  for (const item of expectArray<Body>(items, "input")) {
+  for (const item of expectArray<Body>(items, "input", MAX_MESSAGES)) {
     const { type = "message", role, content, call_id: id, name, arguments: text, output } = expectObject(item, "input");
     if (type === "message" && role === "assistant" && reply().content === undefined) reply().content = content;
-    else if (type === "message") messages.push({ role, content });
+    else if (type === "message") messages.push({ role, content, tool_calls: [] });
     else if (type === "reasoning") reply().reasoning = textOf(content, "a reasoning item");
     else if (type === "function_call")
-      reply().tool_calls = [...(reply().tool_calls ?? []), { id, function: { name, arguments: text } } as OpenAICall];
+      reply().tool_calls?.push({ id, function: { name, arguments: text } } as OpenAICall);
     else if (type === "function_call_output") messages.push({ role: "tool", tool_call_id: id, content: output });
     else throw unsupported(`input[].type: ${type}`);
   }

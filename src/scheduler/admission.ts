@@ -1,9 +1,10 @@
 import { KvchatError } from "../core/errors";
 import type { PrefixCache } from "../kv/prefix-cache";
-import { shareableLength } from "../prompt/prompt";
+import { reusableLength, shareableLength } from "../prompt/prompt";
 import { cellsOf } from "../prompt/spans";
 import { FairQueue } from "./fair-queue";
 import { type Job, RunningJob } from "./job";
+import { whoGivesWay } from "./room";
 
 /** Sharing fewer tokens than this is not worth waiting a batch for. */
 const WORTH_WAITING = 16;
@@ -17,21 +18,25 @@ export interface HitCounts {
   none: number;
 }
 
-/** Decides which waiting jobs get a sequence, and takes it back when they end or must yield. */
+/** Decides which waiting jobs get a sequence, and takes it back when they end or must give way. */
 export class Admission {
+  /** By ticket. */
   active: RunningJob[] = [];
   readonly hits: HitCounts = { live: 0, memory: 0, none: 0 };
   readonly #foreground = new FairQueue<Job>((job) => job.owner);
   readonly #background = new FairQueue<Job>(() => undefined);
-  /** Jobs that lost their cells go on before any new one starts. */
-  #preempted: Job[] = [];
-  /** The pool is full, so admitting before a job ends would only thrash. */
-  #crowded = false;
+  /** Waiting jobs that have a ticket: those that were paused, and the first that found no room. */
+  #due: Job[] = [];
+  #tickets = 0;
+  /** These found no room, and there is no more until a job leaves. */
+  readonly #tooLarge = new Set<Job>();
+  /** These filled the pool as they ran, so going on before another job ends would only thrash. */
+  readonly #crowdedOut = new Set<Job>();
 
   constructor(private readonly cache: PrefixCache) {}
 
   get waiting(): number {
-    return this.#foreground.size + this.#preempted.length;
+    return this.#foreground.size + this.#due.length;
   }
 
   get hasForeground(): boolean {
@@ -48,28 +53,36 @@ export class Admission {
   }
 
   add(job: Job): void {
+    job.ticket = Infinity;
     this.#queueOf(job).add(job);
   }
 
   withdraw(job: Job): void {
     this.#queueOf(job).remove(job);
-    this.#preempted = this.#preempted.filter((other) => other !== job);
+    this.#due = this.#due.filter((other) => other !== job);
   }
 
   all(): Job[] {
-    return [...this.active.map(({ job }) => job), ...this.#preempted, ...this.#foreground, ...this.#background];
+    return [...this.active.map(({ job }) => job), ...this.#due, ...this.#foreground, ...this.#background];
   }
 
   async update(): Promise<void> {
+    this.releaseFinished();
+    if (this.active.length === 0) this.#crowdedOut.clear();
+    for (let next = this.#next(); next; next = this.#next()) {
+      const { job, givingWay } = next;
+      await this.#start(job, givingWay).catch((error) => {
+        this.withdraw(job);
+        job.fail(error);
+      });
+    }
+  }
+
+  releaseFinished(): void {
     for (const running of this.#leaving()) {
       this.#release(running);
-      this.#crowded = false;
+      this.#crowdedOut.clear();
       if (!running.job.ended) this.add(running.job);
-    }
-    while (!this.#crowded && this.active.length < this.cache.capacity) {
-      const job = this.#next();
-      if (job === undefined) return;
-      await this.#start(job);
     }
   }
 
@@ -78,26 +91,38 @@ export class Admission {
     if (await this.cache.makeRoom()) return;
     const newest = this.active.slice(1).at(-1);
     if (newest === undefined) throw new KvchatError("CACHE_FULL", "The KV pool cannot hold one conversation");
-    await this.cache.evict(newest.sequence);
-    this.#release(newest);
-    if (newest.job.ended) return;
-    this.#preempted.unshift(newest.job);
-    this.#crowded = true;
+    await this.#pause(newest, { keepsTicket: true });
+    this.#crowdedOut.add(newest.job);
   }
 
   #leaving(): RunningJob[] {
     return this.active.filter(({ job }) => job.ended || (job.background && this.hasForeground));
   }
 
-  #next(): Job | undefined {
-    if (this.#preempted.length > 0) return this.#preempted[0];
-    if (!this.hasForeground) return this.active.length === 0 ? [...this.#background][0] : undefined;
+  #next(): { job: Job; givingWay: readonly Job[] } | undefined {
+    if (!this.hasForeground) {
+      const [job] = this.active.length === 0 ? this.#background : [];
+      return job && { job, givingWay: [] };
+    }
+    const running = this.active.map(({ job }) => job);
     let passedOver = 0;
-    for (const job of this.#foreground) {
-      if (!this.#gainsByWaiting(job)) return job;
-      if (++passedOver === MAX_PASSED_OVER) break;
+    for (const job of [...this.#due, ...this.#foreground]) {
+      const isKnownToWait = this.#tooLarge.has(job) || this.#crowdedOut.has(job);
+      const givingWay = isKnownToWait ? undefined : whoGivesWay(this.cache, running, job);
+      if (givingWay === undefined) this.#keepWaiting(job);
+      else if (!this.#gainsByWaiting(job)) return { job, givingWay };
+      else if (++passedOver === MAX_PASSED_OVER) break;
     }
     return undefined;
+  }
+
+  /** Only one job at a time gets its ticket early, so that owners still take turns. */
+  #keepWaiting(job: Job): void {
+    this.#tooLarge.add(job);
+    if (job.ticket < Infinity || this.#due.some(({ cachedTokens }) => cachedTokens === undefined)) return;
+    this.#foreground.remove(job);
+    job.ticket = ++this.#tickets;
+    this.#due.push(job);
   }
 
   #gainsByWaiting(job: Job): boolean {
@@ -112,30 +137,44 @@ export class Admission {
   /** How much of `job`'s prompt can be reused once `leader` has evaluated its own; 0 if that adds nothing. */
   #prefixComing({ job: leader, sequence }: RunningJob, job: Job): number {
     if (leader.ended || sequence.length >= leader.promptLength) return 0;
-    const common = shareableLength(leader.contents, Math.min(leader.promptLength, job.reusable), job.contents);
+    const limit = Math.min(leader.promptLength, job.reusable);
+    const common = reusableLength(job.contents, shareableLength(leader.contents, limit, job.contents));
     const checkpoint = leader.contents.boundaries.findLast((at) => at <= common) ?? 0;
     const reusable = this.cache.memory.needsCheckpoints ? checkpoint : common;
     return reusable > sequence.length ? reusable : 0;
   }
 
-  async #start(job: Job): Promise<void> {
+  async #start(job: Job, givingWay: readonly Job[]): Promise<void> {
     if (!job.output && this.cache.available(job.contents, job.length).liveLength === job.length) {
       this.withdraw(job);
       return job.end("done");
     }
+    // An older job that gives way to another owner loses its ticket, or it would take its place straight back.
+    for (const other of this.active.filter((running) => givingWay.includes(running.job)))
+      await this.#pause(other, { keepsTicket: other.job.ticket > job.ticket });
     const lease = await this.cache.borrow(job.contents, job.reusable);
-    this.#crowded = lease === undefined;
-    if (lease === undefined) return;
+    if (lease === undefined) return void this.#crowdedOut.add(job);
     this.withdraw(job);
     if (job.output && job.cachedTokens === undefined) this.hits[lease.tier]++;
     job.cachedTokens ??= cellsOf(job.contents, lease.sequence.length);
-    this.active.push(new RunningJob(job, lease.sequence));
+    job.ticket = Math.min(job.ticket, ++this.#tickets);
+    this.active = [...this.active, new RunningJob(job, lease.sequence)].sort((a, b) => a.job.ticket - b.job.ticket);
     if (lease.sequence.length === job.length) job.end("done");
+  }
+
+  async #pause(running: RunningJob, { keepsTicket }: { keepsTicket: boolean }): Promise<void> {
+    const { job, sequence } = running;
+    await this.cache.evict(sequence);
+    this.#release(running);
+    if (job.ended) return;
+    if (keepsTicket) this.#due = [...this.#due, job].sort((a, b) => a.ticket - b.ticket);
+    else this.add(job);
   }
 
   #release(running: RunningJob): void {
     this.cache.giveBack(running.sequence);
     this.active = this.active.filter((other) => other !== running);
+    this.#tooLarge.clear();
   }
 
   #queueOf(job: Job): FairQueue<Job> {

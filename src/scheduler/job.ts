@@ -3,7 +3,7 @@ import { defer } from "../core/lifetime";
 import type { Sequence } from "../kv/cells";
 import type { Run } from "../llama/context";
 import type { Sampler } from "../llama/sampler";
-import type { Prompt } from "../prompt/prompt";
+import { type Prompt, reusableLength } from "../prompt/prompt";
 import { cellsOf } from "../prompt/spans";
 
 export interface JobOutput {
@@ -27,6 +27,8 @@ export class Job {
   cachedTokens: number | undefined;
   evaluatedTokens = 0;
   ended = false;
+  /** Given in order, when a job starts or is first in line. Later tickets give way to earlier ones. */
+  ticket = Infinity;
   readonly #outcome = defer<JobEnd>();
   readonly result = this.#outcome.promise;
 
@@ -41,7 +43,9 @@ export class Job {
     this.length = this.promptLength = prompt.tokens.length;
     const tokens = new Int32Array(this.length + (output?.room ?? 0)).fill(-1);
     tokens.set(prompt.tokens);
-    this.contents = { ...prompt, tokens };
+    // A job that was paused gets back all that it had generated.
+    const lastStop = (at: number): number => (at < this.promptLength ? reusableLength(prompt, at) : at);
+    this.contents = { ...prompt, tokens, lastStop };
   }
 
   /** The prompt and the tokens sampled so far. */
@@ -56,8 +60,7 @@ export class Job {
 
   accept(token: number, logits: () => Float32Array): void {
     try {
-      if (token < 0)
-        throw new KvchatError("INVALID_ARGUMENT", "No token can follow: the grammar or biases rule out every one");
+      if (token < 0) throw noTokenError(logits());
       if (!this.output?.onToken(token, logits)) this.end("done");
       else if (this.length === this.contents.tokens.length) this.end("outOfRoom");
       else this.contents.tokens[this.length++] = token;
@@ -76,6 +79,13 @@ export class Job {
     this.ended = true;
     this.#outcome.reject(error);
   }
+}
+
+function noTokenError(logits: Float32Array): KvchatError {
+  if (logits.some(Number.isFinite))
+    return new KvchatError("INVALID_ARGUMENT", "No token can follow: the grammar or biases rule out every one");
+  const cause = "The model's output is NaN, so its weights, an adapter or the restored KV state must be damaged";
+  return new KvchatError("INVALID_MODEL", `${cause}. Download the model again.`);
 }
 
 /** A job while it has a sequence. */

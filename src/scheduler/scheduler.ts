@@ -1,4 +1,5 @@
-import { defer, onAbort, type Pending, settled } from "../core/lifetime";
+import { defer, type Pending, settled } from "../core/lifetime";
+import { onAbort } from "../core/signals";
 import type { PrefixCache } from "../kv/prefix-cache";
 import type { Context, DecodeResult } from "../llama/context";
 import { Admission } from "./admission";
@@ -53,7 +54,10 @@ export class Scheduler {
 
   /** Fails every job and waits for native work to end. */
   async stop(reason: unknown): Promise<void> {
-    this.#failAll(reason);
+    for (const job of this.admission.all()) {
+      job.fail(reason);
+      this.admission.withdraw(job);
+    }
     if (this.#inFlight.length > 0) this.context.interrupt();
     this.#wake?.();
     await settled(() => [this.loop]);
@@ -73,23 +77,17 @@ export class Scheduler {
     // Lets jobs that were submitted together start together.
     await Promise.resolve();
     while (!admission.isEmpty || this.#errands.length > 0) {
-      try {
-        for (const errand of this.#errands.splice(0)) await errand();
-        if (admission.isStale) await admission.update();
-        const jobs = admission.active.filter(({ job }) => !job.ended);
-        if (jobs.length > 0) await this.#step(jobs);
-        if (!admission.hasForeground && !admission.isEmpty) await this.#rest();
-      } catch (error) {
-        for (const { sequence } of admission.active) this.cache.cells.cut(sequence, 0);
-        this.#failAll(error);
-      }
+      for (const errand of this.#errands.splice(0)) await errand();
+      if (admission.isStale) await admission.update();
+      const shares = this.#shareOut(admission.active.filter(({ job }) => !job.ended));
+      if (shares.length > 0) await this.#step(shares).catch((error) => this.#failStep(shares, error));
+      if (!admission.hasForeground && !admission.isEmpty) await this.#rest();
     }
     this.loop = undefined;
   }
 
-  async #step(active: readonly RunningJob[]): Promise<void> {
+  async #step(shares: readonly Share[]): Promise<void> {
     const startedAt = performance.now();
-    const shares = this.#shareOut(active);
     const onlyStreams = shares.every(({ running }) => running.pending === 1 && running.job.output);
     const speculator = onlyStreams ? this.speculator : undefined;
     if (speculator) for (const share of shares) share.guessed = await speculator.guess(share.running, shares.length);
@@ -160,10 +158,12 @@ export class Scheduler {
     this.#lastRestAt = performance.now();
   }
 
-  #failAll(error: unknown): void {
-    for (const job of this.admission.all()) {
-      job.fail(error);
-      this.admission.withdraw(job);
+  /** What the step's sequences hold is unknown. Other jobs, running or waiting, go on. */
+  #failStep(shares: readonly Share[], error: unknown): void {
+    for (const { running } of shares) {
+      running.job.fail(error);
+      this.admission.withdraw(running.job);
+      this.cache.cells.cut(running.sequence, 0);
     }
   }
 }

@@ -1,5 +1,6 @@
 import { isDeepStrictEqual } from "node:util";
-import { following, keepAlive } from "../core/lifetime";
+import { keepAlive } from "../core/lifetime";
+import { following } from "../core/signals";
 import type { HistoryView } from "./window/history-view";
 import { type SavedWindow, savedWindow } from "./window/policy";
 import { type Selection, type Setting, WindowSelector } from "./window/selector";

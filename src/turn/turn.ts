@@ -1,8 +1,8 @@
 import type { GenerationHooks } from "../core/engine";
 import { hasCode } from "../core/errors";
 import { addUsage, type Emit, type Generation, type StopReason } from "../core/generation";
-import { following } from "../core/lifetime";
 import { type Message, type MessageInput, unansweredCalls } from "../core/messages";
+import { following } from "../core/signals";
 import { measureMessage, replyMessage, timingsOf } from "./counting";
 import { Lookahead, SUPERSEDED } from "./lookahead";
 import type { ReplyResult } from "./reply";

@@ -54,7 +54,7 @@ test("media is reused whole, from live cells or the RAM tier, and never for othe
   const tiers = new Set();
   const walk = async (prompts) => {
     const pool = cellPool(4);
-    const cache = new PrefixCache(pool, memoryOf({ memory: "dense" }), 1e9);
+    const cache = new PrefixCache(pool, memoryOf({ memory: "dense" }, pool), 1e9);
     const seen = [];
     for (const spans of prompts) {
       const prompt = { ...joinSpans(spans), headLength: 0, scope: "", boundaries: [] };

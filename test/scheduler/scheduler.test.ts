@@ -1,5 +1,6 @@
-import { expect, test } from "vitest";
+import { expect, test, vi } from "vitest";
 import { Conversation } from "../../src";
+import { Context } from "../../src/llama";
 import { Pacer, SHARED } from "../../src/scheduler/pacer";
 import { expectColdEqual, failsWith, MEMORY_KINDS, short, tinyEngine, watchDecodes } from "../support/engines";
 import { words } from "../support/random";
@@ -153,4 +154,86 @@ test("a callback that throws fails its own turn alone", async () => {
     { reason: { message: "closed" } },
     { value: { stopReason: "maxTokens" } },
   ]);
+});
+
+const firstToken = (reply) => reply[Symbol.asyncIterator]().next();
+const lasting = (maxTokens) => ({ ...short, maxTokens });
+
+test.each([undefined, "one", "each"])(
+  "a request that fits runs, whatever waits before it (owner: %s)",
+  async (owners) => {
+    const engine = await tinyEngine({ contextSize: 4096 });
+    const chat = (name) => new Conversation(engine, { owner: owners === "each" ? name : owners });
+    const watch = watchDecodes();
+    const streaming = chat("a").send(words(2200, 1), lasting(1500));
+    await firstToken(streaming);
+    const large = chat("b").send(words(2200, 2), short);
+    await vi.waitFor(() => expect(engine.stats().queued).toBe(1), { interval: 1 });
+    const before = watch.batches.length;
+    await chat("c").send("hi", short);
+    expect([watch.batches.length - before < 50, engine.stats().queued]).toEqual([true, 1]);
+    expect((await Promise.all([streaming, large])).map(({ stopReason }) => stopReason)).toEqual([
+      "maxTokens",
+      "maxTokens",
+    ]);
+  },
+);
+
+test("a large request gets its turn, though small ones never stop coming", async () => {
+  const engine = await tinyEngine();
+  const watch = watchDecodes();
+  let isServed = false;
+  const keepAsking = async (user) => {
+    for (let turn = 0; !isServed && turn < 100; turn++)
+      await new Conversation(engine, { owner: `u${user}` }).send(words(150, turn), lasting(40 + 7 * user));
+  };
+  const others = Promise.all([0, 1, 2].map(keepAsking));
+  await vi.waitFor(() => expect(engine.stats().active).toBe(3), { interval: 1 });
+  const before = watch.batches.length;
+  await new Conversation(engine, { owner: "large" }).send(words(900, 1), short);
+  isServed = true;
+  expect(watch.batches.length - before).toBeLessThan(120);
+  await others;
+  await expectColdEqual(engine.model, watch.draws.slice(-10));
+});
+
+test("an owner that holds every sequence gives one up, and its reply goes on exactly", async () => {
+  const engine = await tinyEngine({ parallel: 3 });
+  const watch = watchDecodes();
+  const long = [1, 2, 3].map((seed) => new Conversation(engine, { owner: "a" }).send(words(9, seed), lasting(400)));
+  await Promise.all(long.map(firstToken));
+  await new Conversation(engine, { owner: "b" }).send("hi", short);
+  expect(watch.batches.length).toBeLessThan(100);
+  for (const { usage } of await Promise.all(long)) expect(usage.generatedTokens).toBe(400);
+  await expectColdEqual(engine.model, watch.draws.slice(-3));
+});
+
+test("an owner that fills the queue gives places up to others, until the shares are even", async () => {
+  const engine = await tinyEngine({ parallel: 1, maxQueue: 5 });
+  const send = (owner) =>
+    new Conversation(engine, { owner }).send("hello", lasting(300)).then(
+      ({ stopReason }) => stopReason,
+      ({ code }) => code,
+    );
+  const flood = Array.from({ length: 6 }, () => send("flood"));
+  await vi.waitFor(() => expect(engine.stats().queued).toBe(5), { interval: 1 });
+  const others = Array.from({ length: 4 }, () => send("other"));
+  const served = async (turns) => (await Promise.all(turns)).sort().join();
+  expect(await served(flood)).toBe("QUEUE_FULL,QUEUE_FULL,QUEUE_FULL,maxTokens,maxTokens,maxTokens");
+  expect(await served(others)).toBe("QUEUE_FULL,maxTokens,maxTokens,maxTokens");
+});
+
+test("a step that fails takes only its own jobs with it", async () => {
+  const engine = await tinyEngine({ parallel: 1 });
+  const watch = watchDecodes();
+  const replies = [1, 2, 3].map((seed) => new Conversation(engine).send(words(20, seed), lasting(100)));
+  const outcomes = Promise.allSettled(replies);
+  await vi.waitFor(() => expect(engine.stats().queued).toBe(2), { interval: 1 });
+  vi.mocked(Context.prototype.decode).mockRejectedValueOnce(new Error("the device was lost"));
+  expect((await outcomes).map(({ reason, value }) => reason?.message ?? value.stopReason).sort()).toEqual([
+    "maxTokens",
+    "maxTokens",
+    "the device was lost",
+  ]);
+  await expectColdEqual(engine.model, watch.draws.slice(-3));
 });

@@ -26,6 +26,7 @@ export interface Architecture {
 export const SLIDING_WINDOW = 24;
 const STATE = 16;
 const CONVOLUTION = 4;
+const STREAMS = 2;
 const EXPERTS = { count: 4, used: 2 };
 const RECURRENT = { heads: 2, size: STATE, attentionEvery: 2 };
 
@@ -54,9 +55,60 @@ const stateSpace = (inner: number, rank: number, state = STATE): Metadata => ({
   "ssm.state_size": count(state),
   "ssm.time_step_rank": count(rank),
 });
+const streamMixer = ({ width }: Shape, name: string): Tensors => ({
+  [`${name}_norm`]: [width, STREAMS],
+  [`${name}_down`]: [STREAMS * width, STATE],
+  [`${name}_up`]: [STATE, STREAMS * width],
+});
+const pick = (tensors: Tensors, names: RegExp): Tensors =>
+  Object.fromEntries(Object.entries(tensors).filter(([name]) => names.test(name)));
+
+const qwen3moe: Architecture = {
+  metadata: ({ feedForward: inner, experts = EXPERTS }) => ({
+    expert_count: count(experts.count),
+    expert_used_count: count(experts.used),
+    expert_feed_forward_length: count(inner),
+  }),
+  layer: ({ experts = EXPERTS, ...shape }) => ({
+    ...norms(shape, "attn_norm", "ffn_norm"),
+    ...attention(shape),
+    ...headNorms(shape),
+    ffn_gate_inp: [shape.width, experts.count],
+    ...Object.fromEntries(
+      Object.entries(feedForward(shape)).map(([name, sizes]) => [`${name}_exps`, [...sizes, experts.count]]),
+    ),
+  }),
+};
+
+const qwen35: Architecture = {
+  metadata: ({ recurrent: { heads, size, attentionEvery } = RECURRENT }) => ({
+    ...stateSpace(heads * size, heads, size),
+    "ssm.group_count": count(heads),
+    full_attention_interval: count(attentionEvery),
+    "rope.dimension_count": count(64),
+    "rope.dimension_sections": integers([11, 11, 10, 0]),
+  }),
+  layer: ({ recurrent: { heads, size, attentionEvery } = RECURRENT, ...shape }, index) => ({
+    ...norms(shape, "attn_norm", "post_attention_norm"),
+    ...feedForward(shape),
+    ...((index + 1) % attentionEvery === 0
+      ? { ...attention(shape), ...headNorms(shape), attn_q: [shape.width, 2 * shape.heads * shape.headSize] }
+      : {
+          attn_qkv: [shape.width, 3 * heads * size],
+          attn_gate: [shape.width, heads * size],
+          ssm_conv1d: [CONVOLUTION, 3 * heads * size],
+          "ssm_dt.bias": [heads],
+          ssm_a: [heads],
+          ssm_beta: [shape.width, heads],
+          ssm_alpha: [shape.width, heads],
+          ssm_norm: [size],
+          ssm_out: [heads * size, shape.width],
+        }),
+  }),
+};
 
 export type ArchitectureName =
-  "llama" | "qwen2" | "qwen3" | "qwen3moe" | "gemma3" | "lfm2" | "qwen35" | "mamba" | "bert";
+  "llama" | "qwen2" | "qwen3" | "qwen3moe" | "gemma3" | "lfm2" | "qwen35" | "qwen4exp" | "mamba" | "bert";
 
 export const architectures: Record<ArchitectureName, Architecture> = {
   llama: { layer: transformer },
@@ -69,22 +121,7 @@ export const architectures: Record<ArchitectureName, Architecture> = {
     }),
   },
   qwen3: { layer: (shape) => ({ ...transformer(shape), ...headNorms(shape) }) },
-  qwen3moe: {
-    metadata: ({ feedForward: inner, experts = EXPERTS }) => ({
-      expert_count: count(experts.count),
-      expert_used_count: count(experts.used),
-      expert_feed_forward_length: count(inner),
-    }),
-    layer: ({ experts = EXPERTS, ...shape }) => ({
-      ...norms(shape, "attn_norm", "ffn_norm"),
-      ...attention(shape),
-      ...headNorms(shape),
-      ffn_gate_inp: [shape.width, experts.count],
-      ...Object.fromEntries(
-        Object.entries(feedForward(shape)).map(([name, sizes]) => [`${name}_exps`, [...sizes, experts.count]]),
-      ),
-    }),
-  },
+  qwen3moe,
   gemma3: {
     metadata: ({ slidingWindow = SLIDING_WINDOW, layers }) => ({
       "attention.sliding_window": count(slidingWindow),
@@ -113,30 +150,35 @@ export const architectures: Record<ArchitectureName, Architecture> = {
             "shortconv.out_proj": [shape.width, shape.width],
           },
   },
-  qwen35: {
-    metadata: ({ recurrent: { heads, size, attentionEvery } = RECURRENT }) => ({
-      ...stateSpace(heads * size, heads, size),
-      "ssm.group_count": count(heads),
-      full_attention_interval: count(attentionEvery),
-      "rope.dimension_count": count(64),
-      "rope.dimension_sections": integers([11, 11, 10, 0]),
+  qwen35,
+  // Qwen3.5's layers with experts, two residual streams and sparse attention, whose memory copies only whole sequences.
+  qwen4exp: {
+    metadata: (shape) => ({
+      ...qwen35.metadata?.(shape),
+      ...qwen3moe.metadata?.(shape),
+      "hyper_connection.count": count(STREAMS),
+      "hyper_connection.low_rank": count(STATE),
+      "attention.indexer.head_count": count(2),
+      "attention.indexer.key_length": count(64),
+      "attention.indexer.top_k": count(2048),
+      "attention.compress_ratios": integers(Array.from({ length: shape.layers }, (_, index) => (index % 2) * 4)),
     }),
-    layer: ({ recurrent: { heads, size, attentionEvery } = RECURRENT, ...shape }, index) => ({
-      ...norms(shape, "attn_norm", "post_attention_norm"),
-      ...feedForward(shape),
-      ...((index + 1) % attentionEvery === 0
-        ? { ...attention(shape), ...headNorms(shape), attn_q: [shape.width, 2 * shape.heads * shape.headSize] }
-        : {
-            attn_qkv: [shape.width, 3 * heads * size],
-            attn_gate: [shape.width, heads * size],
-            ssm_conv1d: [CONVOLUTION, 3 * heads * size],
-            "ssm_dt.bias": [heads],
-            ssm_a: [heads],
-            ssm_beta: [shape.width, heads],
-            ssm_alpha: [shape.width, heads],
-            ssm_norm: [size],
-            ssm_out: [heads * size, shape.width],
-          }),
+    outer: (shape) => streamMixer(shape, "output_hc"),
+    layer: (shape, index) => ({
+      ...pick(qwen35.layer(shape, index), /^(ssm|attn_(?!norm))/),
+      ...pick(qwen3moe.layer(shape, index), /^ffn_(?!norm)/),
+      ...Object.fromEntries(Object.entries(feedForward(shape)).map(([name, sizes]) => [`${name}_shexp`, sizes])),
+      ffn_gate_inp_shexp: [shape.width],
+      ...streamMixer(shape, "hc_attn"),
+      ...streamMixer(shape, "hc_ffn"),
+      hc_attn_inject: [STREAMS * shape.width, STREAMS],
+      hc_ffn_inject: [STREAMS * shape.width, STREAMS],
+      ...(index % 2 && {
+        "indexer.q_proj": [shape.width, 2 * 64],
+        "indexer.k_proj": [shape.width, 64],
+        "indexer.q_norm": [64],
+        "indexer.k_norm": [64],
+      }),
     }),
   },
   mamba: {

@@ -52,7 +52,8 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
     const context = await Context.create(model, contextFor(settings, contextSize));
     loaded.push(context);
 
-    const rewinds = memoryOf(model.info).takesBackGuesses;
+    const memory = memoryOf(model.info, context);
+    const rewinds = memory.takesBackGuesses;
     if (draftSource !== undefined && !rewinds)
       throw new KvchatError("UNSUPPORTED", "A model with recurrent layers cannot use a draft model");
     let drafter: Drafter | undefined = speculation === true && rewinds ? new HistoryDrafter() : undefined;
@@ -62,7 +63,7 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
 
     const blobs = store && { store, fingerprint: await fingerprint() };
     throwIfAborted(signal, "Loading the model");
-    const parts = { model, context, template, drafter, blobs, fingerprint };
+    const parts = { model, context, memory, template, drafter, blobs, fingerprint };
     return new LocalEngine({ ...parts, contextSize, maxQueue, memoryBytes });
   } catch (error) {
     for (const part of loaded.reverse()) await part.dispose();

@@ -1,5 +1,7 @@
+import { expectString } from "../../core/checks";
 import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, Snapshots } from "../../core/engine";
-import { contextOverflow, KvchatError } from "../../core/errors";
+import { contextOverflow } from "../../core/errors";
+import type { Emit } from "../../core/generation";
 import { addUsage, emptyUsage, type Generation, type Usage } from "../../core/generation";
 import { type GenerationOptions, readGenerationOptions } from "../../core/generation-options";
 import { type Pending, settled } from "../../core/lifetime";
@@ -7,7 +9,7 @@ import type { Fingerprint } from "../../core/saved-kv";
 import type { BlobStore } from "../../kv/blobs/blob-store";
 import { BlobTier } from "../../kv/blobs/blob-tier";
 import type { BlobStats } from "../../kv/blobs/deadlines";
-import { memoryOf } from "../../kv/memory";
+import type { Memory } from "../../kv/memory";
 import { PrefixCache } from "../../kv/prefix-cache";
 import { Transfer } from "../../kv/transfer";
 import type { ChatTemplate } from "../../llama/chat-template";
@@ -16,7 +18,7 @@ import type { Model } from "../../llama/model";
 import { TokenText } from "../../llama/token-text";
 import { Tokenizer } from "../../llama/tokenizer";
 import { type FormattedPrompt, PromptBuilder } from "../../prompt/builder";
-import { countIfOver, countPlain } from "../../prompt/long-text";
+import { countIfHopeless, countPlain } from "../../prompt/long-text";
 import { cellsOf } from "../../prompt/spans";
 import type { HitCounts } from "../../scheduler/admission";
 import { Job, type JobEnd } from "../../scheduler/job";
@@ -24,11 +26,13 @@ import { Scheduler } from "../../scheduler/scheduler";
 import { type Drafter, Speculator } from "../../scheduler/speculator";
 import { BaseEngine } from "../base-engine";
 import { type GenerationParts, generateLocally } from "./local-generation";
+import { WaitingRoom } from "./waiting-room";
 
 /** The engine owns all of these. */
 export interface EngineParts {
   model: Model;
   context: Context;
+  memory: Memory;
   template: ChatTemplate;
   drafter: Drafter | undefined;
   blobs: { store: BlobStore; fingerprint: Fingerprint } | undefined;
@@ -63,18 +67,20 @@ export class LocalEngine extends BaseEngine implements Engine {
   readonly #builder: PromptBuilder;
   readonly #cache: PrefixCache;
   readonly #scheduler: Scheduler;
+  readonly #waitingRoom: WaitingRoom;
   #usage = emptyUsage();
   #liveBytes = 0;
 
   constructor(parts: EngineParts) {
     const { model, context, contextSize, drafter, blobs } = parts;
-    const cache = new PrefixCache(context, memoryOf(model.info), parts.memoryBytes);
+    const cache = new PrefixCache(context, parts.memory, parts.memoryBytes);
     super(contextSize, cache.capacity);
     this.#parts = parts;
     this.model = model;
     this.tokenizer = new Tokenizer(model);
     this.#builder = new PromptBuilder(parts.template, new TokenText(this.tokenizer));
     this.#cache = cache;
+    this.#waitingRoom = new WaitingRoom(cache.capacity, parts.maxQueue);
     this.#scheduler = new Scheduler(context, this.#cache, drafter && new Speculator(drafter));
     const transfer = new Transfer(this.#cache, (task) => this.#scheduler.betweenSteps(task), parts.fingerprint);
     const build = this.#build.bind(this);
@@ -89,21 +95,28 @@ export class LocalEngine extends BaseEngine implements Engine {
 
   async countTokens(text: string): Promise<number> {
     this.noteRequest();
-    return countPlain(this.#builder.renderer, text);
+    return countPlain(this.#builder.renderer, expectString(text, "text"));
   }
 
   async measure(request: PromptRequest): Promise<number> {
     return (await this.#countIfHopeless(request)) || cellsOf((await this.#build(request)).prompt);
   }
 
+  async refuseIfHopeless(request: PromptRequest): Promise<void> {
+    const tokens = await this.#countIfHopeless(request);
+    if (tokens) throw contextOverflow("The prompt", tokens, this.contextSize);
+  }
+
   async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
-    const { maxQueue } = this.#parts;
-    if (this.turns.size >= this.#cache.capacity + maxQueue)
-      throw new KvchatError("QUEUE_FULL", `${maxQueue} turns are already waiting. Retry later or raise maxQueue.`);
     this.blobs?.allowWrites(request);
-    const turn = this.#countIfHopeless(request).then((tokens) => {
-      if (tokens) throw contextOverflow("The prompt", tokens, this.contextSize);
-      return generateLocally(this.#generation, request, readGenerationOptions(options), hooks);
+    const turn = this.#waitingRoom.admit(request.owner, options.signal, async (place) => {
+      await this.refuseIfHopeless(request);
+      const onEvent: Emit = (event) => {
+        place.hasBegun = true;
+        hooks.onEvent?.(event);
+      };
+      const settings = { ...readGenerationOptions(options), signal: place.signal };
+      return generateLocally(this.#generation, request, settings, { ...hooks, onEvent });
     });
     const generation = await this.track(turn);
     this.#usage = addUsage(this.#usage, generation.usage);
@@ -173,6 +186,6 @@ export class LocalEngine extends BaseEngine implements Engine {
   /** The tokens of a prompt so long that it is not worth building; false for any other. */
   async #countIfHopeless(request: PromptRequest): Promise<number | false> {
     this.noteRequest();
-    return countIfOver(this.#builder.renderer, request, 2 * this.contextSize);
+    return countIfHopeless(this.#builder.renderer, request, this.contextSize);
   }
 }

@@ -1,8 +1,10 @@
 import type { Blobs, Home } from "../../core/engine";
 import { rethrowAs } from "../../core/errors";
-import { Serial, settled, untilAborted } from "../../core/lifetime";
+import { settled } from "../../core/lifetime";
 import { Lru } from "../../core/lru";
 import type { Fingerprint } from "../../core/saved-kv";
+import { Serial } from "../../core/serial";
+import { untilAborted } from "../../core/signals";
 import type { Prompt } from "../../prompt/prompt";
 import type { Transfer } from "../transfer";
 import { BlobFiles } from "./blob-files";

@@ -1,4 +1,4 @@
-import { following, untilAborted } from "../../core/lifetime";
+import { following, untilAborted } from "../../core/signals";
 
 export interface BlobStats {
   readBytes: number;

@@ -1,6 +1,6 @@
 import type { Emit } from "../../core/generation";
-import { untilAborted } from "../../core/lifetime";
 import type { MessageInput } from "../../core/messages";
+import { untilAborted } from "../../core/signals";
 import type { Tool, ToolContext } from "./tool";
 
 export function resultText(result: unknown): string {

@@ -31,7 +31,7 @@ export interface Tool extends ToolDefinition {
   readonly run?: (context: ToolContext) => Promise<unknown>;
 }
 
-const MAX_TOOLS = 512;
+export const MAX_TOOLS = 512;
 
 /**
  * Defines a tool. Without a handler, its calls end the turn and wait for `chat.answer`.

@@ -1,8 +1,9 @@
-import { invalid, isOwner } from "../../core/checks";
+import { expectArray, invalid, isOwner } from "../../core/checks";
 import type { Engine } from "../../core/engine";
 import { hasCode, KvchatError } from "../../core/errors";
 import type { Emit } from "../../core/generation";
 import type { MessageInput } from "../../core/messages";
+import { MAX_MESSAGES } from "../../core/messages";
 import { Reply, type ReplyResult } from "../reply";
 import { type ReplyOptions, readReplyOptions } from "../reply-options";
 import type { Schema } from "../tools/schema";
@@ -45,12 +46,13 @@ export function complete(engine: Engine, request: CompletionRequest, advice = WI
 async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, signal: AbortSignal): Promise<Completion> {
   const startedAt = performance.now();
   const { messages, tools: offered = [], owner, parallelCalls, window, ...rest } = withAnswerTool(request);
-  const isEmpty = messages.every(({ role }) => role === "system");
+  const isEmpty = expectArray(messages, "messages", MAX_MESSAGES).every(({ role }) => role === "system");
   if (isEmpty) throw invalid("at least one that is not a system message", "messages", messages);
   const [tools, policy] = [readTools(offered), isPolicy(window ?? WHOLE_HISTORY, "window")];
   const options = readReplyOptions(rest, tools);
   const system = messages[0]?.role === "system" ? messages[0].content : undefined;
   const history = system === undefined ? messages : messages.slice(1);
+  if (window === undefined) await engine.refuseIfHopeless?.({ owner, system, messages: history, tools, time: 0 });
   const chat = await WholeHistory.recognise(engine, history, { owner: isOwner(owner, "owner"), system });
 
   const { id, time, memo, window: before } = chat.carried;

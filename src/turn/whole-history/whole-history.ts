@@ -2,6 +2,7 @@ import { randomUUID } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import { digest } from "../../core/digest";
 import type { Engine, Home, PromptRequest } from "../../core/engine";
+import { breather } from "../../core/lifetime";
 import { ENTRY_BYTES, Lru } from "../../core/lru";
 import { freezeMessage, type Message, type MessageInput } from "../../core/messages";
 import { countMessage } from "../counting";
@@ -77,6 +78,7 @@ export class WholeHistory {
     const note = isKnown ? undefined : await engine.blobs?.readNote<Note>(previous, replies.slice(-2));
 
     const known: Known[] = [];
+    const breathe = breather();
     for (const [index, { id, input }] of hashed.entries()) {
       // A question is as old as this request, though another chat may have asked it before.
       const seen = index > answered ? undefined : memo.get(id);
@@ -84,6 +86,7 @@ export class WholeHistory {
       const unsent = seen?.message ?? note?.unsent[index - note.carried.window.start];
       const carried = index === answered && note ? note.carried : seen?.carried;
       known.push(isSame ? seen : { ...seen, message: await messageOf(engine, id, input, unsent), carried });
+      await breathe();
     }
     const home = { owner, cacheKey: chatKey(hashed), previousCacheKey: previous.cacheKey };
     return new WholeHistory(home, digest(hashed.at(-1)?.id ?? "", system ?? ""), known, memo);

@@ -1,5 +1,6 @@
 import { expectFunction, is, type Options, optional, readOptions } from "../../core/checks";
-import { breather, Serial } from "../../core/lifetime";
+import { breather } from "../../core/lifetime";
+import { Serial } from "../../core/serial";
 import { pinnedBefore, snapToTurn } from "./compose";
 import { type HistoryView, lastQuestion } from "./history-view";
 import { isPolicy, type WindowPolicy } from "./policy";
