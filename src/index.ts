@@ -1,6 +1,7 @@
 export type { Behaviour } from "./conversation/behaviour";
-export type { ConversationOptions, CreateOptions, SendOptions } from "./conversation/conversation";
+export type { CallOptions, ConversationOptions, CreateOptions, SendOptions } from "./conversation/conversation";
 export { Conversation } from "./conversation/conversation";
+export type { OwnerLocation } from "./conversation/deletion";
 export type { Branch } from "./conversation/history";
 export type { StoreLocation } from "./conversation/journal";
 export type { ToolAnswer } from "./conversation/placement";

@@ -18,7 +18,7 @@ import {
   ToolMessage,
 } from "@langchain/core/messages";
 import { ChatGenerationChunk, type ChatResult } from "@langchain/core/outputs";
-import { type Runnable, RunnableLambda } from "@langchain/core/runnables";
+import { type Runnable, type RunnableConfig, RunnableLambda } from "@langchain/core/runnables";
 import { convertToOpenAITool } from "@langchain/core/utils/function_calling";
 import { toJsonSchema } from "@langchain/core/utils/json_schema";
 import { Conversation } from "../conversation/conversation.js";
@@ -54,6 +54,8 @@ type Fields = Record<string, any>;
 type Call = ChatKvchat["ParsedCallOptions"];
 type Structured<Output> = Runnable<BaseLanguageModelInput, Output>;
 
+/** Each lost race is another writer's success, so only a broken store uses them all. */
+const MAX_ATTEMPTS = 100;
 const ROLES: Record<string, string> = { human: "user", ai: "assistant" };
 
 /**
@@ -74,6 +76,15 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
 
   _llmType(): string {
     return "kvchat";
+  }
+
+  /** LangChain keeps `configurable` from the model, and agents have no other way to pass an owner. */
+  protected override _separateRunnableConfigFromCallOptionsCompat(
+    options?: Partial<ChatKvchatCallOptions>,
+  ): [RunnableConfig, this["ParsedCallOptions"]] {
+    const [config, call] = super._separateRunnableConfigFromCallOptionsCompat(options);
+    const owner = call.owner === undefined ? config.configurable?.owner : call.owner;
+    return [config, owner === undefined ? call : { ...call, owner }];
   }
 
   override bindTools(
@@ -176,14 +187,15 @@ export class KvchatMessageHistory extends BaseListChatMessageHistory {
   }
 
   override async addMessages(messages: BaseMessage[]): Promise<void> {
-    for (;;) {
+    for (let attempt = 1; ; attempt++) {
       try {
         this.#chat ??= (await this.#open()) ?? (await Conversation.create(this.#engine, this.#location));
         return void (await this.#chat.append(toInputs(messages)));
       } catch (error) {
         this.#chat = undefined;
         // Another writer added to it or deleted it first; ours go after that.
-        if (!hasCode(error, "CONFLICT") && !hasCode(error, "NOT_FOUND")) throw error;
+        const isRace = hasCode(error, "CONFLICT") || hasCode(error, "NOT_FOUND");
+        if (!isRace || attempt === MAX_ATTEMPTS) throw error;
       }
     }
   }

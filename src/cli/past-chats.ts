@@ -20,8 +20,7 @@ export function chatStore(): Store {
 export async function describePastChats(store: Store): Promise<string> {
   const lines: string[] = [];
   for (const { id, updatedAt } of (await store.list({ limit: SHOWN })).conversations) {
-    const opening = await new Journal({ store, id })
-      .read((records) => Transcript.fromRecords(records, id))
+    const opening = await Transcript.open(new Journal({ store, id }))
       .then(({ history }) => history.messages[0]?.content ?? "")
       .catch((error) => error.message);
     lines.push(`${id}  ${new Date(updatedAt).toLocaleString("sv").slice(0, 16)}  ${preview(opening)}`);

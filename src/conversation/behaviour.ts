@@ -1,5 +1,5 @@
 import { is, type Options, optional, readOptions } from "../core/checks";
-import { type Engine, expectEngine } from "../core/engine";
+import { type Engine, expectEngine, type Home } from "../core/engine";
 import { readTools } from "../turn/tools/tool";
 import { isPolicy } from "../turn/window/policy";
 import type { Setting } from "../turn/window/selector";
@@ -17,10 +17,16 @@ export const behaviourOptions = {
 /** What is not saved with a conversation, and so is given again when it is opened. */
 export interface Behaviour extends Options<typeof behaviourOptions> {}
 
-export function settingFor(engine: Engine, transcript: Transcript, behaviour: Behaviour): Setting {
-  const { id, system, owner, createdAt: time } = transcript;
+export type Conduct = Pick<Setting, "engine" | "policy" | "memo" | "tools" | "reasoning" | "shiftGroup">;
+
+export function conductOf(engine: Engine, { id }: Transcript, behaviour: Behaviour): Conduct {
   const { window: policy, tools, reasoning } = readOptions(behaviourOptions, behaviour, "the options");
   const shiftGroup = policy.kv === "shift" ? id : undefined;
-  expectEngine(engine);
-  return { engine, policy, memo: new Map(), tools, reasoning, system, owner, time, cacheKey: id, shiftGroup };
+  return { engine: expectEngine(engine), policy, memo: new Map(), tools, reasoning, shiftGroup };
+}
+
+export function homeOf({ id, owner, lineage, seal, journal }: Transcript): Home {
+  if (seal === undefined) return { owner, scope: owner === undefined ? lineage : undefined, cacheKey: id };
+  // Only a store keeps the seal, so without one no later process could read the blobs.
+  return { owner, scope: seal, isSealed: true, cacheKey: journal && id };
 }

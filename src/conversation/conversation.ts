@@ -1,29 +1,38 @@
 import { randomUUID } from "node:crypto";
 import type { ToolCall } from "../core/calls";
-import { expectArray, expectObject, expectString, isText, type Options, readOptions } from "../core/checks";
-import type { Engine, PromptRequest } from "../core/engine";
-import { hasCode, KvchatError } from "../core/errors";
+import {
+  expectArray,
+  expectObject,
+  expectString,
+  invalid,
+  is,
+  isText,
+  type Options,
+  optional,
+  readOptions,
+} from "../core/checks";
+import type { Engine } from "../core/engine";
+import { expectEngine } from "../core/engine";
+import { KvchatError } from "../core/errors";
 import { type JsonObject, parseJson } from "../core/json";
-import { breather, settled } from "../core/lifetime";
 import { type Message, type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
-import { Serial } from "../core/serial";
+import { withGrace, withSignals } from "../core/signals";
 import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
-import { measureMessage } from "../turn/counting";
-import { Lookahead, SUPERSEDED } from "../turn/lookahead";
+import { measureInputs } from "../turn/counting";
 import { Reply } from "../turn/reply";
 import { type ReplyOptions, readReplyOptions } from "../turn/reply-options";
-import { refuseFromHandler } from "../turn/tools/reentry";
 import type { Schema, ValueOf } from "../turn/tools/schema";
-import { runTurn } from "../turn/turn";
-import { compose } from "../turn/window/compose";
-import type { SavedWindow } from "../turn/window/policy";
-import { requestOf, type Setting } from "../turn/window/selector";
-import { type Behaviour, behaviourOptions, settingFor } from "./behaviour";
+import { type Behaviour, behaviourOptions, conductOf } from "./behaviour";
+import type { OwnerLocation } from "./deletion";
+import { deleteConversation, deleteOwner } from "./deletion";
+import type { Change } from "./history";
 import { type Branch, chain } from "./history";
 import { Journal, type StoreLocation } from "./journal";
 import type { Placement, ToolAnswer } from "./placement";
 import * as place from "./placement";
+import { Runner } from "./runner";
 import { type ConversationJson, Transcript, transcriptOptions } from "./transcript";
+import { withoutMessage } from "./without-message";
 
 const conversationOptions = { ...transcriptOptions, ...behaviourOptions };
 export interface ConversationOptions extends Behaviour, Options<typeof transcriptOptions> {}
@@ -32,12 +41,18 @@ export interface SendOptions<S extends Schema | undefined = undefined>
   extends ReplyOptions<S>,
     Pick<MessageInput, "pinned" | "metadata"> {}
 
-export interface CreateOptions extends ConversationOptions, Pick<StoreLocation, "store"> {
+export interface CreateOptions extends ConversationOptions, Pick<StoreLocation, "store" | "signal"> {
   /** Default: a random one. */
   id?: string;
   /** Starts from a copy of this conversation, such as a fork or a restored snapshot. */
   from?: Conversation;
 }
+
+const callOptions = {
+  /** Ends the call's wait for the store, or for earlier calls. */
+  signal: optional(is.signal),
+};
+export interface CallOptions extends Options<typeof callOptions> {}
 
 type Answers = readonly ToolAnswer[];
 type MaybeSchema = Schema | undefined;
@@ -52,59 +67,86 @@ type ReplyTo<S> = Reply<S extends undefined ? undefined : ValueOf<S>>;
  * const { text } = await chat.send("My order is 1182.");
  */
 export class Conversation {
-  #transcript: Transcript;
-  #setting: Setting;
-  #lookahead: Lookahead | undefined;
+  #runner: Runner;
   #coldReason: string | undefined;
-  readonly #queue = new Serial();
+  /** Messages whose `erase` failed, perhaps after they had left the history. */
+  #halfErased: Set<string> | undefined;
 
   constructor(engine: Engine, options: ConversationOptions = {}) {
     readOptions(conversationOptions, options, "the conversation options");
     const { system, owner, state, ...behaviour } = options;
-    this.#transcript = new Transcript({ system, owner, state });
-    this.#setting = settingFor(engine, this.#transcript, behaviour);
+    const transcript = new Transcript({ system, owner, state });
+    this.#runner = new Runner(transcript, conductOf(engine, transcript, behaviour));
   }
 
   /** Takes the result of `toJSON`, parsed or as text. */
   static fromJSON(engine: Engine, json: ConversationJson | string, behaviour: Behaviour = {}): Conversation {
     const saved = typeof json === "string" ? parseJson<ConversationJson>(json, "The saved conversation") : json;
-    return new Conversation(engine).#become(Transcript.fromJSON(saved), behaviour);
+    const transcript = Transcript.fromJSON(saved);
+    return Conversation.#of(new Runner(transcript, conductOf(engine, transcript, behaviour)));
   }
 
   /** A new conversation that is saved to `store` at every change. `CONFLICT` if the id is taken. */
   static async create(engine: Engine, options: CreateOptions): Promise<Conversation> {
-    const { store, id = randomUUID(), from, ...rest } = expectObject(options, "the options");
-    const { system = from?.system, owner = from?.owner, state = from?.state, ...behaviour } = rest;
-    const source = from === undefined ? undefined : from.#transcript;
-    const journal = new Journal({ store, id, owner });
-    const transcript = new Transcript({ id, system, owner, state, createdAt: source?.createdAt });
-    const chat = new Conversation(engine).#become(transcript, behaviour);
-    if (source) transcript.history.apply(source.history.toChange());
-    await journal.append(transcript.toJSON() as unknown as JsonObject);
-    transcript.journal = journal;
-    return chat;
+    const {
+      store,
+      id = randomUUID(),
+      signal,
+      from,
+      system,
+      owner,
+      state,
+      ...behaviour
+    } = expectObject(options, "the options");
+    if (from !== undefined && !(from instanceof Conversation)) throw invalid("a Conversation", "from", from);
+    const identity = { id, system, owner, state };
+    const journal = new Journal({ store, id, owner: owner === undefined ? from?.owner : owner, signal });
+    const transcript = from ? from.#transcript.copy(identity) : new Transcript(identity);
+    const conduct = conductOf(engine, transcript, behaviour);
+    await withSignals([signal, engine.disposal], (either) => transcript.storeIn(journal, either));
+    return Conversation.#of(new Runner(transcript, conduct));
   }
 
   /** `NOT_FOUND` if the store has no such conversation for this owner. */
   static async open(engine: Engine, options: StoreLocation & Behaviour): Promise<Conversation> {
-    const { store, id, owner, ...behaviour } = expectObject(options, "the options");
-    return new Conversation(engine).#become(await load(new Journal({ store, id, owner })), behaviour);
+    const { store, id, owner, signal, ...behaviour } = expectObject(options, "the options");
+    const journal = new Journal({ store, id, owner, signal });
+    const transcript = await withSignals([signal, expectEngine(engine).disposal], (either) =>
+      Transcript.open(journal, either),
+    );
+    return Conversation.#of(new Runner(transcript, conductOf(engine, transcript, behaviour)));
   }
 
-  /** Deletes a stored conversation and its private KV segments. Returns whether it existed. */
-  static async delete(engine: Engine, location: StoreLocation): Promise<boolean> {
-    const journal = new Journal(location);
-    await engine.blobs?.forget({ owner: location.owner, cacheKey: location.id });
-    return journal.delete();
+  /**
+   * Deletes a stored conversation, and then all that it and its forks left in any cache. Returns whether it existed.
+   * If a cache fails, the messages are gone all the same, and calling this again finishes the job.
+   */
+  static delete(engine: Engine, location: StoreLocation): Promise<boolean> {
+    return deleteConversation(engine, location);
+  }
+
+  /** The same for all of an owner's conversations, and for the owner's unstored chats in the caches. Returns how many. */
+  static deleteOwner(engine: Engine, location: OwnerLocation): Promise<number> {
+    return deleteOwner(engine, location);
   }
 
   /** Opens a file from `save`. If its KV state cannot be used, `coldReason` says why and the next turn rebuilds it. */
   static async restore(engine: Engine, path: string, behaviour: Behaviour = {}): Promise<Conversation> {
     const { conversation, kv } = await readSnapshot(expectString(path, "path"));
-    const chat = new Conversation(engine).#become(await Transcript.fromRecords([conversation], path), behaviour);
+    const transcript = await Transcript.fromRecords([conversation], path);
+    // Nothing in the file is believed beyond this conversation: neither its KV state, nor whose it says that it is.
+    transcript.seal = randomUUID();
+    const chat = Conversation.#of(new Runner(transcript, conductOf(engine, transcript, behaviour)));
     if (typeof kv === "string") chat.#coldReason = kv;
     else if (engine.snapshots === undefined) chat.#coldReason = "This engine holds no KV state";
-    else chat.#coldReason = await engine.snapshots.import(chat.#nextPrompt(), kv).catch((error) => error.message);
+    else
+      chat.#coldReason = await engine.snapshots.import(chat.#runner.nextPrompt(), kv).catch((error) => error.message);
+    return chat;
+  }
+
+  static #of(runner: Runner): Conversation {
+    const chat = new Conversation(runner.conduct.engine);
+    chat.#runner = runner;
     return chat;
   }
 
@@ -171,16 +213,11 @@ export class Conversation {
   }
 
   /** Adds messages without generating: all of them, or none. */
-  async append(messages: MessageInput | readonly MessageInput[]): Promise<readonly Message[]> {
+  async append(messages: MessageInput | readonly MessageInput[], options?: CallOptions): Promise<readonly Message[]> {
     const list = [...expectArray(Array.isArray(messages) ? messages : [messages], "messages")];
-    return this.#change(async () => {
-      const added: Message[] = [];
-      const breathe = breather();
-      for (const [index, input] of list.entries()) {
-        added.push(await measureMessage(this.#setting.engine, readMessageInput(input, `message ${index + 1}`)));
-        await breathe();
-      }
-      await this.#transcript.commit(chain(place.atEnd(this.#transcript.history, added).parent, added));
+    return this.#runner.change(signalOf(options), async (signal) => {
+      const added = await withGrace(signal, "countTokens", measureInputs(this.#runner.conduct.engine, list));
+      await this.#transcript.commit(chain(place.atEnd(this.#transcript.history, added).parent, added), signal);
       return added;
     });
   }
@@ -189,19 +226,33 @@ export class Conversation {
    * Evaluates the history, and the start of the next message, ahead of `send`. Cheap enough to call on
    * every keystroke: the newest draft wins, and only its changed tail is evaluated.
    */
-  async prefill(draft: string = ""): Promise<void> {
-    isText(draft, "draft");
-    refuseFromHandler(this.#transcript.history);
-    // A change may start between the queue's end and this function's turn.
-    while (this.#queue.tail) await this.#queue.tail;
-    await this.#lookAhead().prefill(draft);
+  async prefill(draft: string = "", options?: CallOptions): Promise<void> {
+    await this.#runner.prefill(isText(draft, "draft"), signalOf(options));
   }
 
-  /** Forgets every message on every branch. The system prompt and `state` stay. */
-  clear(): Promise<void> {
-    return this.#change(async () => {
-      await this.#transcript.commit({ clear: true, head: null });
-      await this.#setting.engine.blobs?.forget(this.#setting);
+  /** Erases every message on every branch, from the store and the caches too. The system prompt and `state` stay. */
+  async clear(options?: CallOptions): Promise<void> {
+    await this.#runner.change(signalOf(options), (signal) =>
+      this.#runner.erasing(signal, () => this.#transcript.clear(signal)),
+    );
+  }
+
+  /**
+   * Erases one message from the history, the store and the caches, with any summary that drew on it. A call and its
+   * results go together. Later messages stay, even if they quote it.
+   */
+  async erase(messageId: string, options?: CallOptions): Promise<void> {
+    expectString(messageId, "messageId");
+    await this.#runner.change(signalOf(options), async (signal) => {
+      const { journal, history } = this.#transcript;
+      if (journal && !journal.store.replace)
+        throw new KvchatError("UNSUPPORTED", "erase needs a store with a replace method");
+      this.#halfErased ??= new Set();
+      if (history.has(messageId)) this.#halfErased.add(messageId);
+      // An unknown message may be one that another object failed to erase from the caches, so that is done first.
+      const remains = (): Change => (history.has(messageId) ? withoutMessage(history, messageId) : history.toChange());
+      await this.#runner.erasing(signal, () => this.#transcript.rewrite(remains, signal));
+      if (!this.#halfErased.delete(messageId)) history.find(messageId);
     });
   }
 
@@ -211,58 +262,45 @@ export class Conversation {
   }
 
   /** Goes on from any message on any branch, or from before the first with `null`. */
-  checkout(messageId: string | null): Promise<void> {
-    return this.#change(async () => {
+  async checkout(messageId: string | null, options?: CallOptions): Promise<void> {
+    await this.#runner.change(signalOf(options), async (signal) => {
       const head = messageId === null ? null : this.#transcript.history.find(messageId).message.id;
-      await this.#transcript.commit({ head });
+      await this.#transcript.commit({ head }, signal);
     });
   }
 
   /** An independent copy of the finished turns, which shares their cached tokens. It is in no store. */
   fork(): Conversation {
-    const { system, owner, state, createdAt, history } = this.#transcript;
-    const copy = new Conversation(this.#setting.engine);
-    copy.#transcript = new Transcript({ system, owner, state, createdAt });
-    copy.#transcript.history.apply(history.toChange());
-    copy.#setting = { ...this.#setting, memo: new Map(), cacheKey: copy.id };
-    return copy;
+    return Conversation.#of(this.#runner.fork());
   }
 
   /** Writes one file with the finished turns and their KV state. The old file stays until the new one is whole. */
-  async save(path: string): Promise<void> {
+  async save(path: string, options?: CallOptions): Promise<void> {
     expectString(path, "path");
-    refuseFromHandler(this.#transcript.history);
-    await settled(() => [this.#queue.tail]);
-    const [json, prompt] = [this.toJSON(), this.#nextPrompt()];
+    const read = () => ({ json: this.toJSON(), prompt: this.#runner.nextPrompt() });
+    const { json, prompt } = await this.#runner.whenQuiet(signalOf(options), read);
     // The messages matter; they are saved even if the engine is gone.
-    await writeSnapshot(path, json, await this.#setting.engine.snapshots?.export(prompt).catch(() => undefined));
+    await writeSnapshot(path, json, await this.#runner.conduct.engine.snapshots?.export(prompt).catch(() => undefined));
   }
 
   /** Stores `state` now, instead of with the next change. */
-  async saveState(): Promise<void> {
-    refuseFromHandler(this.#transcript.history);
-    await this.#queue.run(() => this.#transcript.commit({}));
+  async saveState(options?: CallOptions): Promise<void> {
+    await this.#runner.change(signalOf(options), (signal) => this.#transcript.commit({}, signal), {
+      keepsWorkAhead: true,
+    });
   }
 
   /** Catches up with the store, as after `CONFLICT`. */
-  reload(): Promise<void> {
-    return this.#change(async () => {
-      const { journal } = this.#transcript;
-      if (journal === undefined) throw new KvchatError("INVALID_ARGUMENT", "The conversation is in no store");
-      this.#transcript = await load(journal);
-      const { policy: window, tools, reasoning, memo, engine } = this.#setting;
-      this.#setting = { ...settingFor(engine, this.#transcript, { window, tools, reasoning }), memo };
-    });
+  async reload(options?: CallOptions): Promise<void> {
+    await this.#runner.reload(signalOf(options));
   }
 
   toJSON(): ConversationJson {
     return this.#transcript.toJSON();
   }
 
-  #become(transcript: Transcript, behaviour: Behaviour): this {
-    this.#transcript = transcript;
-    this.#setting = settingFor(this.#setting.engine, transcript, behaviour);
-    return this;
+  get #transcript(): Transcript {
+    return this.#runner.transcript;
   }
 
   /** `prepare` runs at the call, and the function that it returns when the turn's time has come. */
@@ -270,55 +308,12 @@ export class Conversation {
     const startedAt = performance.now();
     return new Reply<unknown>(async (emit, signal) => {
       const [given, findPlace] = prepare();
-      const options = readReplyOptions(given, this.#setting.tools);
-      return this.#change(async () => {
-        this.#transcript.checkState();
-        const [{ history }, placement] = [this.#transcript, findPlace()];
-        const before = { history: history.view(placement.parent), window: history.windowAt(placement.parent) };
-        const input = { ...before, ...placement, ...options, waiter: history, signal, emit, startedAt };
-        const outcome = await runTurn(this.#setting, input);
-        await this.#transcript.commit(place.changeOf(history, placement, outcome)).catch(async (error) => {
-          // It was deleted meanwhile, and this turn has written its segments again.
-          if (hasCode(error, "NOT_FOUND")) await this.#setting.engine.blobs?.forget(this.#setting);
-          throw error;
-        });
-        this.#lookAhead().startWhenIdle();
-        return outcome.result;
-      });
+      const options = readReplyOptions(given, this.#runner.conduct.tools);
+      return this.#runner.reply({ ...options, signal, emit, startedAt }, findPlace);
     }) as Reply<Value>;
-  }
-
-  async #change<T>(task: () => Promise<T>): Promise<T> {
-    refuseFromHandler(this.#transcript.history);
-    return this.#queue.run(() => {
-      this.#lookahead?.controller.abort(SUPERSEDED);
-      this.#lookahead = undefined;
-      return task();
-    });
-  }
-
-  #lookAhead(): Lookahead {
-    const { history } = this.#transcript;
-    const keep = (window: SavedWindow, signal: AbortSignal): Promise<void> =>
-      this.#queue.run(async () => {
-        if (signal.aborted || history.head === null) return;
-        await this.#transcript.commit({ windows: [{ at: history.head, window }] }, { withState: false });
-      });
-    this.#lookahead ??= new Lookahead(this.#setting, history.view(), history.windowAt(history.head), keep);
-    return this.#lookahead;
-  }
-
-  /** The prompt up to where the next message's text will go. */
-  #nextPrompt(): PromptRequest {
-    const { history } = this.#transcript;
-    return { ...requestOf(this.#setting, compose(history.view(), history.windowAt(history.head))), draft: "" };
   }
 }
 
-async function load(journal: Journal): Promise<Transcript> {
-  const transcript = await journal.read((records) =>
-    Transcript.fromRecords(records, `The stored conversation ${JSON.stringify(journal.key.id)}`),
-  );
-  transcript.journal = journal;
-  return transcript;
+function signalOf(options: CallOptions = {}): AbortSignal | undefined {
+  return readOptions(callOptions, options, "the options").signal;
 }

@@ -45,6 +45,10 @@ export class History {
     return this.#messages;
   }
 
+  has(id: string): boolean {
+    return this.#entries.has(id);
+  }
+
   find(id: string): { message: Message; parent: string | null } {
     const { message, parent } = this.#entry(id);
     return { message, parent: parent?.message.id ?? null };

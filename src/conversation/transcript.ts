@@ -1,11 +1,12 @@
 import { randomUUID } from "node:crypto";
-import { expectArray, expectObject, isKey, isOwner, isText, isTime, optional, readOptions } from "../core/checks";
+import { expectArray, expectObject, is, isKey, isOwner, isText, isTime, optional, readOptions } from "../core/checks";
 import { KvchatError } from "../core/errors";
-import { frozenJson, type JsonObject } from "../core/json";
+import type { JsonObject } from "../core/json";
 import { breather } from "../core/lifetime";
 import { type ChangeJson, readChange, writeChange } from "./change-json";
 import { type Change, History } from "./history";
-import type { Journal } from "./journal";
+import type { Journal, News } from "./journal";
+import { mergeStates, stateText } from "./state";
 
 export interface ConversationJson extends ChangeJson {
   version: 1;
@@ -13,6 +14,8 @@ export interface ConversationJson extends ChangeJson {
   createdAt: number;
   system?: string;
   owner?: string;
+  /** In a fork or copy: names the conversation that it goes back to. */
+  lineage?: string;
   state: JsonObject;
 }
 
@@ -23,7 +26,9 @@ export const transcriptOptions = {
   state: optional(stateText, {}),
 };
 
-type Identity = Partial<Pick<ConversationJson, "id" | "createdAt" | "system" | "owner" | "state">>;
+type Identity = Partial<Omit<ConversationJson, keyof ChangeJson>> & { seal?: string };
+type StoredChange = ChangeJson & { state?: JsonObject };
+type Signal = AbortSignal | undefined;
 
 const MESSAGES_AT_ONCE = 200;
 
@@ -33,23 +38,29 @@ export class Transcript {
   readonly createdAt: number;
   readonly system: string | undefined;
   readonly owner: string | undefined;
+  /** The same in a conversation, its forks and their copies, which may share cached tokens without an owner. */
+  readonly lineage: string;
+  /** A secret that keeps KV state from a snapshot, and all that follows from it, apart. Only a store is told it. */
+  seal: string | undefined;
   readonly history: History = new History();
   state: JsonObject;
   journal: Journal | undefined;
   #storedState: string;
 
-  constructor({ id = randomUUID(), createdAt = Date.now(), system, owner, state }: Identity) {
+  constructor({ id = randomUUID(), createdAt = Date.now(), system, owner, state, lineage, seal }: Identity) {
     const read = readOptions(transcriptOptions, { system, owner, state }, "the conversation options");
     this.id = isKey(id, "id");
     this.createdAt = isTime(createdAt, "createdAt");
     this.system = read.system;
     this.owner = read.owner;
+    this.lineage = optional(is.string(), this.#ownLineage)(lineage, "lineage");
+    this.seal = optional(isKey)(seal, "seal");
     this.#storedState = read.state;
     this.state = JSON.parse(this.#storedState);
   }
 
   static fromJSON(json: ConversationJson): Transcript {
-    const transcript = new Transcript(identityOf(json));
+    const transcript = new Transcript({ ...identityOf(json), seal: undefined });
     transcript.history.apply(readChange(json));
     return transcript;
   }
@@ -57,18 +68,10 @@ export class Transcript {
   /** The first record is a `ConversationJson`, and each other a change. It shares the event loop. */
   static async fromRecords(records: readonly unknown[], source: string): Promise<Transcript> {
     try {
-      const changes = records as (ChangeJson & { state?: JsonObject })[];
+      const changes = records as StoredChange[];
       const state = changes.findLast((change) => change?.state)?.state;
       const transcript = new Transcript({ ...identityOf(records[0] as ConversationJson), state });
-      const breathe = breather();
-      for (const { clear, messages = [], windows, head } of changes.map((change) => expectObject(change, "a record"))) {
-        transcript.history.apply(readChange({ clear }));
-        for (let first = 0; first < expectArray(messages, "messages").length; first += MESSAGES_AT_ONCE) {
-          transcript.history.apply(readChange({ messages: messages.slice(first, first + MESSAGES_AT_ONCE) }));
-          await breathe();
-        }
-        transcript.history.apply(readChange({ windows, head }));
-      }
+      await applyAll(transcript.history, changes);
       return transcript;
     } catch (cause) {
       if ((cause as KvchatError).code === "UNSUPPORTED") throw cause;
@@ -76,10 +79,22 @@ export class Transcript {
     }
   }
 
+  static async open(journal: Journal, signal?: Signal): Promise<Transcript> {
+    const transcript = await journal.read((records) => Transcript.fromRecords(records, nameOf(journal)), signal);
+    transcript.journal = journal;
+    return transcript;
+  }
+
+  /** A conversation of its own, with the same messages, which is in no store. */
+  copy({ id, system = this.system, owner = this.owner, state = this.state }: Identity = {}): Transcript {
+    const { createdAt, lineage, seal } = this;
+    const copy = new Transcript({ id, system, owner, state, createdAt, lineage, seal });
+    copy.history.apply(this.history.toChange());
+    return copy;
+  }
+
   toJSON(): ConversationJson {
-    const { id, createdAt, system, owner } = this;
-    const state = JSON.parse(stateText(this.state));
-    return { version: 1, id, createdAt, system, owner, state, ...writeChange(this.history.toChange()) };
+    return this.#jsonWith(this.history.toChange());
   }
 
   /** Throws now what `commit` would throw after a turn's work. */
@@ -87,15 +102,95 @@ export class Transcript {
     if (this.journal) stateText(this.state);
   }
 
-  /** The state is saved with every change but one that only prepares a window. */
-  async commit(change: Change, { withState = true }: { withState?: boolean } = {}): Promise<void> {
-    if (this.journal) {
-      const state = withState ? stateText(this.state) : this.#storedState;
+  async storeIn(journal: Journal, signal: Signal): Promise<void> {
+    await journal.create(this.#firstRecord(this.history.toChange()), signal);
+    this.journal = journal;
+  }
+
+  /** Takes in what this process has written through other objects, or in a write that was given up on. */
+  async catchUp(signal: Signal): Promise<News | undefined> {
+    const { journal } = this;
+    return journal?.follow((news) => this.#absorb(journal, news), signal);
+  }
+
+  /** The state is saved with every change. */
+  async commit(change: Change, signal: Signal): Promise<void> {
+    for (const { journal } = this; journal; ) {
+      const state = stateText(this.state);
       const changed = state !== this.#storedState && { state: JSON.parse(state) };
-      await this.journal.append({ ...writeChange(change), ...changed } as JsonObject);
-      this.#storedState = state;
+      if (await journal.append({ ...writeChange(change), ...changed } as JsonObject, signal)) {
+        this.#storedState = state;
+        break;
+      }
+      const news = await this.catchUp(signal);
+      if (news === undefined || news.isWhole) throw journal.conflict();
     }
     this.history.apply(change);
+  }
+
+  /** Saves windows that were chosen ahead of time, unless the log has moved on. */
+  async offer(windows: Change["windows"], signal: Signal): Promise<void> {
+    const isStored = (await this.journal?.append(writeChange({ windows }) as JsonObject, signal)) ?? true;
+    if (isStored) this.history.apply({ windows });
+  }
+
+  async clear(signal: Signal): Promise<void> {
+    // Such a store's rewrite cannot check for other writers, so this write does.
+    if (this.journal && !this.journal.store.replace) await this.commit({ clear: true, head: null }, signal);
+    await this.rewrite(() => new History().toChange(), signal);
+  }
+
+  /** Replaces the history with what `remains` gives of it, and leaves no trace of the rest in the store. */
+  async rewrite(remains: () => Change, signal: Signal): Promise<void> {
+    for (;;) {
+      const change = remains();
+      const record = this.#firstRecord(change);
+      if (!this.journal || (await this.journal.replace(record, signal))) {
+        this.#storedState = JSON.stringify(record.state);
+        return this.history.apply({ ...change, clear: true });
+      }
+      if (!(await this.catchUp(signal))) throw this.journal.conflict();
+    }
+  }
+
+  async #absorb(journal: Journal, { records, isWhole }: News): Promise<void> {
+    const changes = records.map(({ data }) => data as StoredChange);
+    const whole = isWhole ? await Transcript.fromRecords(changes, nameOf(journal)) : undefined;
+    // It may have been deleted, and its id used again.
+    if (whole && (whole.createdAt !== this.createdAt || whole.system !== this.system)) throw journal.conflict();
+    const lastState = (from: News["records"]): string =>
+      JSON.stringify(from.findLast(({ data }) => data.state)?.data.state) ?? this.#storedState;
+    const [base, stored] = [lastState(records.filter(({ isOwn }) => isOwn)), lastState(records)];
+    if (!mergeStates(this.state, JSON.parse(base), JSON.parse(stored))) throw journal.conflict();
+    this.#storedState = stored;
+    if (whole) this.history.apply({ ...whole.history.toChange(), clear: true });
+    else await applyAll(this.history, changes);
+  }
+
+  get #ownLineage(): string {
+    return `${this.createdAt} ${this.id}`;
+  }
+
+  #jsonWith(change: Change): ConversationJson {
+    const { id, createdAt, system, owner, lineage } = this;
+    const identity = { id, createdAt, system, owner, ...(lineage !== this.#ownLineage && { lineage }) };
+    return { version: 1, ...identity, state: JSON.parse(stateText(this.state)), ...writeChange(change) };
+  }
+
+  #firstRecord(change: Change): JsonObject {
+    return { ...this.#jsonWith(change), ...(this.seal && { seal: this.seal }) } as unknown as JsonObject;
+  }
+}
+
+async function applyAll(history: History, changes: readonly StoredChange[]): Promise<void> {
+  const breathe = breather();
+  for (const { clear, messages = [], windows, head } of changes.map((change) => expectObject(change, "a record"))) {
+    history.apply(readChange({ clear }));
+    for (let first = 0; first < expectArray(messages, "messages").length; first += MESSAGES_AT_ONCE) {
+      history.apply(readChange({ messages: messages.slice(first, first + MESSAGES_AT_ONCE) }));
+      await breathe();
+    }
+    history.apply(readChange({ windows, head }));
   }
 }
 
@@ -107,6 +202,6 @@ function identityOf(json: ConversationJson): Identity {
   return { ...json, id: isKey(id, "id"), createdAt: isTime(createdAt, "createdAt") };
 }
 
-function stateText(state: JsonObject): string {
-  return JSON.stringify(frozenJson(expectObject(state, "state"), "state"));
+function nameOf({ key }: Journal): string {
+  return `The stored conversation ${JSON.stringify(key.id)}`;
 }

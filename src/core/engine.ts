@@ -1,14 +1,21 @@
 import type { ToolChoice, ToolDefinition } from "./calls";
 import { invalid } from "./checks";
+import type { Claim } from "./claims";
 import type { Generation, ReplyEvent } from "./generation";
 import type { GenerationOptions } from "./generation-options";
 import type { JsonObject } from "./json";
 import type { PromptMessage } from "./messages";
 import type { SavedKv } from "./saved-kv";
 
-/** Whose a conversation is, and where its blobs are on disk or S3. */
+/** Whose a conversation is, who may reuse its tokens, and where its blobs are on disk or S3. */
 export interface Home {
   readonly owner: string | undefined;
+  /** Narrows the owner's scope. With neither, strangers share one, so only whole messages are reused. */
+  readonly scope?: string;
+  /** Its KV state is not to be trusted, so `scope` alone may reuse it, the head included. */
+  readonly isSealed?: boolean;
+  /** What erases whatever is derived from it. */
+  readonly claim?: Claim;
   /** Without it, no blob is read or written. */
   readonly cacheKey?: string;
   /** Given if the key is a hash of messages, which several chats may share: the key that the last turn had. */
@@ -55,8 +62,6 @@ export interface Snapshots {
 }
 
 export interface Blobs {
-  /** Deletes what was written for a conversation. */
-  forget(home: Home): Promise<void>;
   /** A note is JSON that is kept beside a conversation's segments. Like them, it may be lost. */
   writeNote(home: Home, name: string, note: object): void;
   /** The last of these that exists. */
@@ -81,6 +86,10 @@ export interface Engine extends AsyncDisposable {
   readonly snapshots?: Snapshots;
   /** Present on engines that keep it on disk or S3. */
   readonly blobs?: Blobs;
+  /** Drops the KV state of these holders, whose claims are void, from every tier. What `kept` has of it stays. */
+  eraseKv?(holders: readonly string[], kept?: PromptRequest): Promise<void>;
+  /** Aborted by `dispose`. */
+  readonly disposal?: AbortSignal;
   /** Resolves when all requests, and the work done ahead of time, have finished. */
   idle(): Promise<void>;
   dispose(): Promise<void>;

@@ -1,5 +1,5 @@
 import { randomUUID } from "node:crypto";
-import { type FileHandle, link, mkdir, open, rename, rm } from "node:fs/promises";
+import { type FileHandle, mkdir, open, rename, rm } from "node:fs/promises";
 import { dirname } from "node:path";
 
 export interface WriteOptions {
@@ -7,15 +7,13 @@ export interface WriteOptions {
   secret?: boolean;
   /** False for what may be lost in a power cut. */
   durable?: boolean;
-  /** Fails with EEXIST instead of replacing a file. */
-  exclusive?: boolean;
 }
 
 /** Whoever opens `path`, even after a crash, finds the old file or the whole new one. */
 export async function writeAtomically(
   path: string,
   write: (file: FileHandle) => Promise<unknown>,
-  { secret = false, durable = true, exclusive = false }: WriteOptions = {},
+  { secret = false, durable = true }: WriteOptions = {},
 ): Promise<void> {
   const firstCreated = await mkdir(dirname(path), { recursive: true, mode: secret ? 0o700 : 0o777 });
   const temporary = `${path}.${randomUUID()}.incomplete`;
@@ -24,15 +22,17 @@ export async function writeAtomically(
       await write(file);
       if (durable) await file.sync();
     });
-    await (exclusive ? link : rename)(temporary, path);
+    await rename(temporary, path);
   } finally {
     await rm(temporary, { force: true });
   }
-  // Windows cannot open a folder, and needs no such step.
-  if (!durable || process.platform === "win32") return;
-  for (const folder of [dirname(path), ...(firstCreated ? [dirname(firstCreated)] : [])]) {
-    await withFile(open(folder), (handle) => handle.sync());
-  }
+  if (durable) await syncFolder(dirname(path));
+  if (durable && firstCreated) await syncFolder(dirname(firstCreated));
+}
+
+/** Makes a new name in the folder durable. Windows cannot open a folder, and needs no such step. */
+export async function syncFolder(path: string): Promise<void> {
+  if (process.platform !== "win32") await withFile(open(path), (handle) => handle.sync());
 }
 
 export async function withFile<T>(opening: Promise<FileHandle>, use: (file: FileHandle) => Promise<T>): Promise<T> {

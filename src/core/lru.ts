@@ -23,6 +23,23 @@ export class Lru<Key, Value> {
     this.bytes += bytes;
   }
 
+  has(key: Key): boolean {
+    return this.#entries.has(key);
+  }
+
+  /** Keeps the entry's place. */
+  resize(key: Key, bytes: number): void {
+    const entry = this.#entries.get(key);
+    if (entry === undefined) return;
+    this.bytes += bytes - entry.bytes;
+    entry.bytes = bytes;
+  }
+
+  /** The least recently used first. */
+  *[Symbol.iterator](): Iterator<[Key, Value]> {
+    for (const [key, { value }] of this.#entries) yield [key, value];
+  }
+
   delete(key: Key): void {
     this.bytes -= this.#entries.get(key)?.bytes ?? 0;
     this.#entries.delete(key);

@@ -5,12 +5,15 @@ import { following } from "../core/signals";
 
 /** Long enough for a program that sends its next turn at once to cancel an idle task unstarted. */
 const IDLE_DELAY_MS = 2;
+/** A task that leaves the engine idle this long is waiting for the application's code, which may never answer. */
+const PATIENCE_MS = 20;
 
 /** What every engine does about its turns in flight, its idle work and its end. */
 export abstract class BaseEngine implements AsyncDisposable {
   protected readonly turns = new Set<Promise<unknown>>();
   protected readonly closing = following().controller;
   #idleTasks: { run: () => Promise<void>; signal: AbortSignal }[] = [];
+  readonly #startedTasks = new Set<Promise<unknown>>();
   #idleLoop: Promise<void> | undefined;
   #disturbed = false;
   #disposal: Promise<void> | undefined;
@@ -25,6 +28,10 @@ export abstract class BaseEngine implements AsyncDisposable {
   protected abstract work(): { computing: readonly Pending[]; writing?: Pending };
   protected abstract release(): Promise<void>;
 
+  get disposal(): AbortSignal {
+    return this.closing.signal;
+  }
+
   whenIdle(run: () => Promise<void>, signal: AbortSignal): void {
     if (this.closing.signal.aborted) return;
     const wanted = this.#idleTasks.filter((task) => !task.signal.aborted);
@@ -33,7 +40,8 @@ export abstract class BaseEngine implements AsyncDisposable {
   }
 
   idle(): Promise<void> {
-    return keepAlive(settled(() => [...this.turns, ...this.work().computing, this.work().writing, this.#idleLoop]));
+    const ahead = (): Pending[] => [this.#idleLoop, ...this.#startedTasks];
+    return keepAlive(settled(() => [...this.turns, ...this.work().computing, this.work().writing, ...ahead()]));
   }
 
   /** Fails unfinished turns with `DISPOSED`. A local engine then finishes writing segments, and frees its model. */
@@ -67,8 +75,11 @@ export abstract class BaseEngine implements AsyncDisposable {
       await setTimeout(IDLE_DELAY_MS, undefined, { ref: false });
       if (this.#disturbed) continue;
       const task = this.#idleTasks.shift();
+      if (!task || task.signal.aborted) continue;
       // Work done ahead is optional: the turn that needs it does it again, and reports any error.
-      if (task && !task.signal.aborted) await task.run().catch(() => {});
+      const started: Promise<unknown> = Promise.allSettled([task.run()]).then(() => this.#startedTasks.delete(started));
+      this.#startedTasks.add(started);
+      await Promise.race([started, setTimeout(PATIENCE_MS, undefined, { ref: false })]);
     } while (this.#idleTasks.length > 0);
     this.#idleLoop = undefined;
   }

@@ -2,7 +2,7 @@ import { expectString } from "../core/checks";
 import type { Engine, GenerationHooks, PromptRequest } from "../core/engine";
 import type { Generation } from "../core/generation";
 import type { GenerationOptions } from "../core/generation-options";
-import { following } from "../core/signals";
+import { withGrace, withSignals } from "../core/signals";
 import { BaseEngine } from "./base-engine";
 
 /** A usual template's tokens around each message. */
@@ -37,9 +37,9 @@ export abstract class StatelessEngine extends BaseEngine implements Engine {
 
   async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
     this.closing.signal.throwIfAborted();
-    const { controller, release } = following(options.signal, this.closing.signal);
-    const turn = this.reply(request, { ...options, signal: controller.signal }, hooks);
-    const generation = await this.track(turn).finally(release);
+    const generation = await withSignals([options.signal, this.disposal], (signal) =>
+      this.track(withGrace(signal, "the engine's reply", this.reply(request, { ...options, signal }, hooks))),
+    );
     this.closing.signal.throwIfAborted();
     return generation;
   }

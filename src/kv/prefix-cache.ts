@@ -1,3 +1,4 @@
+import { isVoid } from "../core/claims";
 import { hasCode } from "../core/errors";
 import type { Segment } from "../core/saved-kv";
 import type { Context } from "../llama/context";
@@ -136,13 +137,29 @@ export class PrefixCache {
     this.cells.cut(sequence, 0);
   }
 
+  /**
+   * Drops whatever has a void claim, but for what `kept` has in common with it. A sequence that is lent out stays until the
+   * next purge, and serves nobody else meanwhile. Returns when the first of the other claims expires.
+   */
+  async purge(kept?: Scoped): Promise<number> {
+    for (const sequence of this.#sequences.filter(({ borrowed, contents }) => !borrowed && isVoid(contents.claim))) {
+      const { common = 0, canResume } = kept ? this.#matchLive(sequence, kept, Infinity) : {};
+      this.cells.cut(sequence, canResume ? common : 0);
+      sequence.contents = kept && canResume ? kept : NOTHING;
+    }
+    const expiresAt = await this.ram.purge(this.shortened.bind(this), kept);
+    const idle = this.#sequences.filter(({ borrowed }) => !borrowed);
+    return Math.min(expiresAt, ...idle.map(({ contents }) => contents.claim?.expiresAt ?? Infinity));
+  }
+
   /** Undoes a batch that was cut short. Layers that cannot rewind may be half written, so then all is lost. */
   rollBack(sequence: Sequence): void {
     this.cells.cut(sequence, this.memory.needsCheckpoints ? 0 : sequence.length);
   }
 
   #match(wanted: Scoped, limit: number): Match {
-    const live = this.#sequences.map((sequence) => this.#matchLive(sequence, wanted, limit));
+    const valid = this.#sequences.filter(({ contents }) => !isVoid(contents.claim));
+    const live = valid.map((sequence) => this.#matchLive(sequence, wanted, limit));
     const found = this.ram.find(wanted, limit);
     const reusable = reusableLength(wanted, found.length);
     const stored = reusable === found.length ? found : this.ram.find(wanted, reusable);
@@ -186,6 +203,7 @@ export class PrefixCache {
   /** The next segment of the first `end` tokens, or the checkpoint if they are all of the sequence. */
   async #storeNext(sequence: Sequence, end: number, budget: number): Promise<boolean> {
     const { contents, length } = sequence;
+    if (isVoid(contents.claim)) return false;
     const before = this.ram.find(contents, end);
     this.ram.touch(before);
     const start = before.length;
@@ -226,9 +244,10 @@ export class PrefixCache {
       const { contents, length } = sequence;
       const at = shareableLength(contents, length, wanted);
       const shift = planShift(contents.tokens.subarray(0, length), wanted.tokens.subarray(0, limit), at);
-      if (!shift || at < Math.max(wanted.headLength, contents.headLength) || at + shift.moved <= longest) continue;
-      best = { sequence, shift };
-      longest = at + shift.moved;
+      const reach = shift ? reusableLength(wanted, at + shift.moved) : 0;
+      if (!shift || at < Math.max(wanted.headLength, contents.headLength) || reach <= Math.max(at, longest)) continue;
+      best = { sequence, shift: { ...shift, moved: reach - at } };
+      longest = reach;
     }
     if (best === undefined) return undefined;
     const { sequence, shift } = best;

@@ -1,8 +1,10 @@
+import type { Claim } from "../core/claims";
+import { isVoid } from "../core/claims";
 import { digest } from "../core/digest";
 import { Lru } from "../core/lru";
 import type { Checkpoint, Segment } from "../core/saved-kv";
 import { commonLength, type Scoped } from "../prompt/prompt";
-import { wholeSpans } from "../prompt/spans";
+import { positionAt, wholeSpans } from "../prompt/spans";
 
 export interface StoredPath {
   /** In order. Each serves up to the start of the next, and the last up to `length`. */
@@ -12,11 +14,22 @@ export interface StoredPath {
   readonly checkpoint: Checkpoint | undefined;
 }
 
+/** Returns a copy of a segment that holds nothing from `end` on, which is at `position`. */
+export type Shorten = (segment: Segment, end: number, position: number) => Promise<Segment>;
+
 interface Node extends Segment {
+  tokens: Int32Array;
+  data: Uint8Array;
+  readonly position: number;
+  /** That of the prompt that stored it, or of one that goes on from it. */
+  claim: Claim | undefined;
   /** By the offset where they branch off, their first token or media, and their scope. */
   readonly children: Map<string, Node>;
   readonly checkpoints: Map<number, Checkpoint>;
 }
+
+/** Who still uses a node, and up to where. */
+type Heir = { end: number; claim: Claim | undefined };
 
 const ENTRY_OVERHEAD = 600;
 
@@ -59,6 +72,7 @@ export class RamTier {
 
   /** Adds the part of the segment that continues the stored path of `owner`'s tokens, if any. */
   addSegment(owner: Scoped, { start, tokens, data }: Segment): void {
+    if (isVoid(owner.claim)) return;
     const end = start + tokens.length;
     const { nodes, length } = this.#walk(owner, Math.min(end, owner.tokens.length));
     const agreed = wholeSpans(owner, start + commonLength(tokens, owner.tokens, Infinity, 0, start));
@@ -66,7 +80,8 @@ export class RamTier {
     const siblings = nodes.at(-1)?.children ?? this.#roots;
     const key = keyAt(owner, length);
     const rest = tokens.subarray(length - start);
-    const node: Node = { start: length, tokens: rest, data, children: new Map(), checkpoints: new Map() };
+    const place = { start: length, position: positionAt(owner, length), claim: owner.claim };
+    const node: Node = { ...place, tokens: rest, data, children: new Map(), checkpoints: new Map() };
     siblings.set(key, node);
     this.#admit(node, () => siblings.delete(key), [...nodes, node]);
   }
@@ -96,19 +111,57 @@ export class RamTier {
   drop(segment: Segment): void {
     const { children, checkpoints } = segment as Node;
     for (const child of children.values()) this.drop(child);
-    for (const entry of [...checkpoints.values(), segment as Node]) {
-      this.#recency.get(entry)?.();
-      this.#recency.delete(entry);
+    for (const entry of [...checkpoints.values(), segment as Node]) this.#remove(entry);
+  }
+
+  /**
+   * Drops the segments whose claims are void, except as far as `kept` or another conversation's segments go through them.
+   * Returns when the first of the others expires.
+   */
+  async purge(shorten: Shorten, kept?: Scoped): Promise<number> {
+    const path = kept && this.find(kept, kept.tokens.length);
+    const heirOf = (node: Node): Heir | undefined => {
+      const heirs = Array.from(node.children.values(), ({ start, claim }) => ({ end: start, claim }));
+      if (path?.segments.at(-1) === node) heirs.push({ end: path.length, claim: kept?.claim });
+      return heirs.sort((a, b) => b.end - a.end)[0];
+    };
+    let expiresAt = Infinity;
+    // In this order, a node's children have been dealt with before it.
+    for (const [node] of [...this.#recency]) {
+      if (!("claim" in node)) continue;
+      if (isVoid(node.claim)) await this.#bequeath(node, heirOf, shorten);
+      if (this.#recency.has(node)) expiresAt = Math.min(expiresAt, node.claim?.expiresAt ?? Infinity);
     }
+    return expiresAt;
+  }
+
+  async #bequeath(node: Node, heirOf: (node: Node) => Heir | undefined, shorten: Shorten): Promise<void> {
+    const heir = this.#recency.has(node) ? heirOf(node) : undefined;
+    if (heir === undefined) return this.drop(node);
+    const { end, claim } = heir;
+    if (end < node.start + node.tokens.length) {
+      const shorter = await shorten(node, end, node.position + end - node.start).catch(() => undefined);
+      if (shorter === undefined) return this.drop(node);
+      // Making room for the copy may have stored a sequence that goes further.
+      if (heirOf(node)?.end !== end) return this.#bequeath(node, heirOf, shorten);
+      Object.assign(node, { tokens: shorter.tokens, data: shorter.data });
+      this.#recency.resize(node, bytesOf(node));
+      for (const checkpoint of node.checkpoints.values()) if (checkpoint.length > end) this.#remove(checkpoint);
+    }
+    node.claim = claim;
   }
 
   clear(): void {
     this.#recency.trim((unlink) => unlink(), 0);
   }
 
+  #remove(entry: Node | Checkpoint): void {
+    this.#recency.get(entry)?.();
+    this.#recency.delete(entry);
+  }
+
   #admit(entry: Node | Checkpoint, unlink: () => void, path: Node[]): void {
-    const tokenBytes = "tokens" in entry ? entry.tokens.byteLength : 0;
-    this.#recency.add(entry, unlink, entry.data.byteLength + tokenBytes + ENTRY_OVERHEAD);
+    this.#recency.add(entry, unlink, bytesOf(entry));
     this.touch({ segments: path, length: 0, checkpoint: undefined });
     if (this.#holds === 0) this.#recency.trim((unlink) => unlink());
   }
@@ -127,8 +180,12 @@ export class RamTier {
   }
 }
 
-function keyAt({ tokens, media, headLength, scope }: Scoped, offset: number): string {
+function bytesOf(entry: Node | Checkpoint): number {
+  return entry.data.byteLength + ("tokens" in entry ? entry.tokens.byteLength : 0) + ENTRY_OVERHEAD;
+}
+
+function keyAt({ tokens, media, headLength, scope, seal = "" }: Scoped, offset: number): string {
   if (offset >= headLength)
     return `${offset} ${media.find(({ start }) => start === offset)?.key ?? tokens[offset]} ${scope}`;
-  return offset > 0 ? `${offset}` : digest(tokens.subarray(0, headLength));
+  return offset > 0 ? `${offset}` : seal + digest(tokens.subarray(0, headLength));
 }

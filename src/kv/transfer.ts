@@ -30,12 +30,14 @@ export class Transfer {
         cache.ram.find(prompt, Math.min(at, limit)).checkpoint ?? [];
       return {
         checkpoints: [...new Set([...prompt.boundaries, limit].flatMap(checkpointAt))],
-        segments: segments.map((segment, index) => {
+        segments: segments.map(({ start, tokens, data }, index) => {
+          // A copy, since erasing may shorten the tier's own before it is read.
+          const segment = { start, tokens, data };
           const end = segments[index + 1]?.start ?? length;
           // The rest of a segment belongs to another branch or conversation.
-          const isWhole = end === segment.start + segment.tokens.length;
+          const isWhole = end === start + tokens.length;
           const shorten = (): Promise<Segment> => cache.shortened(segment, end, positionAt(prompt, end));
-          return { start: segment.start, end, read: async () => (isWhole ? segment : this.betweenSteps(shorten)) };
+          return { start, end, read: async () => (isWhole ? segment : this.betweenSteps(shorten)) };
         }),
       };
     });

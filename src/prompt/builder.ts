@@ -2,7 +2,9 @@ import type { PromptRequest } from "../core/engine";
 import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { ExchangeMemo } from "./exchanges";
-import { type Prompt, scopeOf } from "./prompt";
+import type { Markup } from "./markup";
+import type { Scoped } from "./prompt";
+import { isAmongStrangers, type Prompt, scopeOf } from "./prompt";
 import { type Rendered, Renderer } from "./renderer";
 import { joinSpans } from "./spans";
 
@@ -24,13 +26,16 @@ export class PromptBuilder {
   }
 
   build(request: PromptRequest): Promise<FormattedPrompt> {
-    const built = this.#built.get(request) ?? this.#exchanges.render(request).then((parts) => assemble(request, parts));
+    const built =
+      this.#built.get(request) ??
+      this.#exchanges.render(request).then((parts) => assemble(request, parts, this.renderer.markup));
     this.#built.set(request, built);
     return built;
   }
 }
 
-function assemble(request: PromptRequest, { pieces, headLength, fromEnd, format }: Rendered): FormattedPrompt {
+function assemble(request: PromptRequest, rendered: Rendered, markup: Markup): FormattedPrompt {
+  const { pieces, headLength, fromEnd, format } = rendered;
   const spans = joinSpans(pieces.flat());
   const { length } = spans.tokens;
   const turnEnd = length - fromEnd.replyHeader;
@@ -39,6 +44,27 @@ function assemble(request: PromptRequest, { pieces, headLength, fromEnd, format 
   const fresh = request.messages.slice(request.messages.findLastIndex(({ role }) => role === "assistant") + 1);
   const freshTokens = fresh.reduce((sum, { tokens, content }) => sum + (tokens ?? content.length) + MAX_MARKUP, 0);
   const knownLength = Math.max(headLength, length - fromEnd.lastReply + 1, request.draft ? 0 : length - freshTokens);
-  const mayShift = request.shiftGroup !== undefined;
-  return { prompt: { ...spans, headLength, scope: scopeOf(request), boundaries, knownLength, mayShift }, format };
+  const { scope, isSealed, claim, shiftGroup } = request;
+  const lastStop = isAmongStrangers(request) ? wholeMessages(spans.tokens, rendered, markup) : undefined;
+  const sharing = { scope: scopeOf(request), seal: isSealed ? scope : undefined, claim, lastStop };
+  const mayShift = shiftGroup !== undefined;
+  return { prompt: { ...spans, ...sharing, headLength, boundaries, knownLength, mayShift }, format };
+}
+
+/**
+ * Lets reuse end only in the template's own text, which users' text cannot pass for, so that a guess at a stranger's
+ * message is confirmed whole or not at all. It may also end within the reply that the model has just written.
+ */
+function wholeMessages(tokens: Int32Array, { headLength, fromEnd }: Rendered, markup: Markup): Scoped["lastStop"] {
+  const { question, generated } = fromEnd;
+  const isStop = (at: number): boolean => {
+    const rest = tokens.length - at;
+    const isInReply = rest <= generated.start && rest >= generated.end;
+    return at === headLength || rest === question || isInReply || markup.has(tokens[at - 1] ?? -1);
+  };
+  return (length) => {
+    let stop = length;
+    while (stop > 0 && !isStop(stop)) stop--;
+    return stop;
+  };
 }

@@ -1,8 +1,10 @@
 import { digest } from "../core/digest";
 import type { PromptRequest } from "../core/engine";
-import { ENTRY_BYTES, Lru } from "../core/lru";
+import { ENTRY_BYTES } from "../core/lru";
+import { Memo } from "../core/memo";
 import type { PromptMessage } from "../core/messages";
 import { toOpenAIMessage } from "../core/openai-shape";
+import { scopeOf } from "./prompt";
 import type { Rendered, Renderer } from "./renderer";
 import { joinSpans, type Span } from "./spans";
 
@@ -23,7 +25,7 @@ const MEMO_BYTES = 16 * 2 ** 20;
  * Each template is first tried on a made-up history. One that fails, say by numbering calls, always sees everything.
  */
 export class ExchangeMemo {
-  readonly #spans = new Lru<string, readonly Span[]>(MEMO_BYTES);
+  readonly #spans = new Memo<readonly Span[]>(MEMO_BYTES);
   readonly #digests = new WeakMap<PromptMessage, string>();
   readonly #trials = new Map<string, Promise<boolean>>();
 
@@ -37,12 +39,12 @@ export class ExchangeMemo {
   }
 
   async #renderPieces(request: PromptRequest, [first = [], ...rest]: Exchange[]): Promise<Rendered | undefined> {
-    const { owner, system, tools, reasoning, time } = request;
-    const setting = digest(JSON.stringify([owner, system, tools, reasoning, time]));
+    const { system, tools, reasoning, time, claim } = request;
+    const setting = digest(JSON.stringify([scopeOf(request), system, tools, reasoning, time]));
     const newest = rest.splice(-NEWEST);
     const earlier = rest.map((messages) => {
       const key = setting + messages.map((message) => this.#digestOf(message)).join("");
-      return { messages, key, spans: this.#spans.get(key) };
+      return { messages, key, spans: this.#spans.get(key, claim) };
     });
     for (const unknown = earlier.filter(({ spans }) => !spans); ; ) {
       const batch = unknown.splice(0, AT_ONCE);
@@ -52,9 +54,8 @@ export class ExchangeMemo {
       for (const [index, exchange] of batch.entries()) {
         exchange.spans = pieces[index + 1] ?? [];
         const bytes = exchange.spans.reduce((sum, { key }) => sum + key.byteLength + ENTRY_BYTES, exchange.key.length);
-        this.#spans.add(exchange.key, exchange.spans, bytes);
+        this.#spans.add(exchange.key, exchange.spans, bytes, claim);
       }
-      this.#spans.trim();
       const middle = earlier.map(({ spans = [] }) => spans);
       if (unknown.length === 0) return { ...rendered, pieces: pieces.toSpliced(1, batch.length, ...middle) };
     }

@@ -1,4 +1,5 @@
-import type { PromptRequest } from "../core/engine";
+import type { Claim } from "../core/claims";
+import type { Home, PromptRequest } from "../core/engine";
 import { type Spans, wholeSpans } from "./spans";
 
 /** Spans, and who may reuse them. */
@@ -7,6 +8,9 @@ export interface Scoped extends Spans {
   readonly headLength: number;
   /** The rest is shared only within this scope. */
   readonly scope: string;
+  /** Given if the head, too, is shared only among prompts that have this. */
+  readonly seal?: string;
+  readonly claim?: Claim;
   /** Given if strangers share the scope: the greatest length, up to this one, at which reuse may end. */
   lastStop?(length: number): number;
 }
@@ -20,8 +24,13 @@ export interface Prompt extends Scoped {
   readonly mayShift: boolean;
 }
 
-export function scopeOf({ owner, shiftGroup }: PromptRequest): string {
-  return JSON.stringify([owner ?? null, shiftGroup ?? null]);
+/** Whether the request's scope is the one that all callers without an owner share. */
+export function isAmongStrangers({ owner, scope }: Home): boolean {
+  return owner === undefined && scope === undefined;
+}
+
+export function scopeOf({ owner, scope, isSealed, shiftGroup }: PromptRequest): string {
+  return JSON.stringify([isSealed ? 0 : owner, scope, shiftGroup]);
 }
 
 /** How many tokens agree from `a[aStart]` and `b[bStart]` on, up to `limit`. */
@@ -37,9 +46,8 @@ export function shareableLength(held: Scoped, length: number, wanted: Scoped): n
   if (held.scope === wanted.scope) return wholeSpans(wanted, commonLength(held.tokens, wanted.tokens, length));
   // All or nothing, or a guessed system prompt would be confirmed token by token.
   const { headLength } = held;
-  const sameHead =
-    headLength === wanted.headLength && commonLength(held.tokens, wanted.tokens, headLength) === headLength;
-  return sameHead ? Math.min(length, headLength) : 0;
+  if (held.seal !== wanted.seal || headLength !== wanted.headLength) return 0;
+  return commonLength(held.tokens, wanted.tokens, headLength) === headLength ? Math.min(length, headLength) : 0;
 }
 
 /** How much of a prefix that the cache holds `wanted` may be seen to reuse. */

@@ -1,6 +1,7 @@
 import type { PromptRequest } from "../core/engine";
 import { KvchatError } from "../core/errors";
-import { ENTRY_BYTES, Lru } from "../core/lru";
+import { ENTRY_BYTES } from "../core/lru";
+import { Memo } from "../core/memo";
 import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { joinTokens, type Tokenizer } from "../llama/tokenizer";
@@ -8,12 +9,13 @@ import { classifySpellings, cutIntoFragments, type Fragment } from "./fragments"
 import { retainGenerated } from "./generated";
 import { Markup } from "./markup";
 import { type Escaper, escaper, resolvePlaceholders } from "./placeholders";
-import { commonLength, scopeOf } from "./prompt";
+import { commonLength, isAmongStrangers, scopeOf } from "./prompt";
 import { type Span, textSpan } from "./spans";
 import {
   DRAFT_END,
   type Groups,
   HEAD_END,
+  QUESTION,
   REASONING_LEFT_OUT,
   withoutPastReasoning,
   writeTemplateInput,
@@ -24,8 +26,15 @@ export interface Rendered {
   /** All in one piece, if the template leaves no clean cut between two of the groups. */
   readonly pieces: readonly (readonly Span[])[];
   readonly headLength: number;
-  /** How many tokens before the end the reply's header begins, and the last generated reply (Infinity if none). */
-  readonly fromEnd: { readonly replyHeader: number; readonly lastReply: number };
+  /** Places, as the number of tokens after them; Infinity where there is no such place. */
+  readonly fromEnd: {
+    readonly replyHeader: number;
+    readonly lastReply: number;
+    /** Where the text of the user's last message begins. */
+    readonly question: number;
+    /** The last run of tokens that the model generated itself. */
+    readonly generated: { readonly start: number; readonly end: number };
+  };
   readonly format: ReplyFormat;
 }
 
@@ -41,25 +50,28 @@ export class Renderer {
   readonly switches: readonly string[];
   /** Learnt from the first history that has much reasoning before its last question. */
   showsPastReasoning = false;
+  readonly markup: Markup;
   readonly #tokenizer: Tokenizer;
-  readonly #markup: Markup;
   readonly #escape: Escaper;
-  readonly #memo = new Lru<string, Int32Array>(MEMO_BYTES);
+  readonly #memo = new Memo<Int32Array>(MEMO_BYTES);
 
   constructor(
     private readonly template: ChatTemplate,
     readonly tokenText: TokenText,
   ) {
     this.#tokenizer = tokenText.tokenizer;
-    this.#markup = new Markup(this.#tokenizer);
-    this.#escape = escaper(this.#markup);
+    this.markup = new Markup(this.#tokenizer);
+    this.#escape = escaper(this.markup);
     this.switches = template.soughtTexts.filter((text) => this.#escape.text(text) === text);
   }
 
   /** Renders the request with `groups` in place of its messages. */
   async render(request: PromptRequest, groups: Groups): Promise<Rendered> {
     const shown = this.showsPastReasoning ? groups : withoutPastReasoning(groups);
-    const { input, formatInput, replies, groupMarks } = writeTemplateInput(request, shown, this.#escape);
+    // A mark could hide a switch from a template that looks for it at the start.
+    const last = request.messages.at(-1)?.content ?? "";
+    const marksQuestion = isAmongStrangers(request) && !this.switches.some((text) => last.includes(text));
+    const { input, formatInput, replies, groupMarks } = writeTemplateInput(request, shown, this.#escape, marksQuestion);
     const { prompt, ...shownFormat } = await this.template.render(input, request.owner);
     const { marks, ...resolved } = resolvePlaceholders(prompt);
     if (shown !== groups && marks.has(REASONING_LEFT_OUT)) {
@@ -71,14 +83,13 @@ export class Renderer {
     if (end === undefined) throw new KvchatError("TEMPLATE_ERROR", "The chat template leaves out the last message");
     const text = resolved.text.slice(0, end);
 
-    const spellings = classifySpellings({ ...resolved, text }, this.#markup);
+    const spellings = classifySpellings({ ...resolved, text }, this.markup);
     const anchors = replies.flatMap(({ id, ...reply }) => {
       const offset = marks.get(id);
       return offset === undefined ? [] : [{ offset, ...reply }];
     });
     const fragments = cutIntoFragments(text, spellings, retainGenerated(text, anchors, spellings, this.tokenText));
-    const scope = scopeOf(request);
-    const parts = await this.#encodeAll(fragments, scope);
+    const parts = await this.#encodeAll(fragments, request);
     // The built-in templates, unlike Jinja ones, may spell out the start token themselves.
     const { addsBos, bos } = this.#tokenizer;
     const opening = addsBos && parts[0]?.[0] !== bos ? [bos] : [];
@@ -88,9 +99,16 @@ export class Renderer {
     // White space before the mark may be the user's own.
     const headEnd = text.slice(0, marks.get(HEAD_END) ?? 0).trimEnd().length;
     const head = Math.max(0, fragmentAt(headEnd));
-    const [headFragment, headTokens] = [fragments[head], parts[head]];
-    const settled =
-      headFragment && headTokens ? await this.#settledLength(headFragment, headTokens, headEnd, scope) : 0;
+    const leadOf = (index: number, offset: number): Promise<Int32Array> =>
+      this.#encodeStart(fragments[index], offset, request);
+    const agreeing = (index: number, lead: Int32Array, limit: number): number =>
+      commonLength(parts[index] ?? lead, lead, limit);
+    const headLead = await leadOf(head, headEnd);
+    // Its last token may yet merge with the text that follows, unless it is markup.
+    const settled = agreeing(head, headLead, headLead.length - (this.markup.has(headLead.at(-1) ?? -1) ? 0 : 1));
+    const asked = marks.get(QUESTION);
+    const header = fragmentAt((asked ?? 0) - 1);
+    const question = asked ? count(header) - agreeing(header, await leadOf(header, asked), Infinity) : Infinity;
     const replyHeader = count(fragmentAt(request.draft === undefined ? end - shownFormat.replyHeader.length : end));
     const lastReply = anchors.at(-1)?.offset;
 
@@ -100,10 +118,18 @@ export class Renderer {
       cut > (cuts[index - 1] ?? head) && !fragments[cut]?.tokens && spellings.genuine.has(fragments[cut]?.start ?? -1);
     const starts = [0, ...(cuts.every(isClean) ? cuts : [])];
     const runs = starts.map((start, i) => joinTokens([i === 0 ? opening : [], ...parts.slice(start, starts[i + 1])]));
+    // Remembered pieces may yet go in before the last two, which would move anything earlier.
+    const run = fragments.findLastIndex(({ tokens }, index) => tokens && index >= (starts.at(-2) ?? 0));
+    const generated = run < 0 ? { start: Infinity, end: Infinity } : { start: count(run), end: count(run + 1) };
     return {
       pieces: runs.map((tokens) => [textSpan(tokens)]),
       headLength: opening.length + count(0, head) + settled,
-      fromEnd: { replyHeader, lastReply: lastReply === undefined ? Infinity : count(fragmentAt(lastReply)) },
+      fromEnd: {
+        replyHeader,
+        lastReply: lastReply === undefined ? Infinity : count(fragmentAt(lastReply)),
+        question,
+        generated,
+      },
       format,
     };
   }
@@ -111,36 +137,35 @@ export class Renderer {
   /** The tokens of text that stands by itself, with no markup in it taken as such. */
   async encodePlain(text: string, continues: boolean): Promise<Int32Array> {
     const resolved = resolvePlaceholders(this.#escape.text(text));
-    const fragments = cutIntoFragments(resolved.text, classifySpellings(resolved, this.#markup), []);
+    const fragments = cutIntoFragments(resolved.text, classifySpellings(resolved, this.markup), []);
     if (fragments[0]) fragments[0].continues = continues;
     return joinTokens(await this.#encodeAll(fragments));
   }
 
-  /** How many of a fragment's tokens are the same whatever text follows `offset`. */
-  async #settledLength(fragment: Fragment, tokens: Int32Array, offset: number, scope: string): Promise<number> {
-    if (fragment.tokens) return 0;
-    const start = { ...fragment, text: fragment.text.slice(0, offset - fragment.start) };
-    const lead = joinTokens(await this.#encodeAll([start], scope));
-    return commonLength(tokens, lead, lead.length - (this.#markup.has(lead.at(-1) ?? -1) ? 0 : 1));
+  /** The tokens of a fragment's text before `offset`, by itself. */
+  async #encodeStart(fragment: Fragment | undefined, offset: number, request: PromptRequest): Promise<Int32Array> {
+    const start =
+      fragment && !fragment.tokens ? [{ ...fragment, text: fragment.text.slice(0, offset - fragment.start) }] : [];
+    return joinTokens(await this.#encodeAll(start, request));
   }
 
   /** The memo is kept apart by scope, as its speed would tell what others typed. */
-  async #encodeAll(fragments: readonly Fragment[], scope?: string): Promise<Int32Array[]> {
+  async #encodeAll(fragments: readonly Fragment[], request?: PromptRequest): Promise<Int32Array[]> {
+    const scope = request && scopeOf(request);
     const parts: Int32Array[] = [];
     let allowance = SYNC_CHARACTERS;
     for (const { text, continues, tokens: retained } of fragments) {
       const key = `${scope}${continues ? "+" : " "}${text}`;
-      let tokens = retained ? Int32Array.from(retained) : this.#memo.get(key);
+      let tokens = retained ? Int32Array.from(retained) : this.#memo.get(key, request?.claim);
       if (tokens === undefined) {
         allowance -= text.length + CALL_OVERHEAD;
         const encode = allowance >= 0 ? "encode" : "encodeAsync";
         if (allowance < 0) allowance = SYNC_CHARACTERS;
         tokens = (await this.#tokenizer[encode](text, { parseSpecial: true, continues })).slice();
-        if (scope !== undefined) this.#memo.add(key, tokens, 2 * key.length + tokens.byteLength + ENTRY_BYTES);
+        if (request) this.#memo.add(key, tokens, 2 * key.length + tokens.byteLength + ENTRY_BYTES, request.claim);
       }
       parts.push(tokens);
     }
-    this.#memo.trim();
     return parts;
   }
 }

@@ -11,7 +11,9 @@ export const HEAD_END = 0;
 export const DRAFT_END = 1;
 /** Stands for reasoning that was left out. */
 export const REASONING_LEFT_OUT = 2;
-const EMPTY_REPLY = 3;
+/** The mark at the text of a last message that is the user's, or of a draft. */
+export const QUESTION = 3;
+const EMPTY_REPLY = 4;
 const JSON_STRING = /("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?/g;
 
 /** What templates look up in a tool's definition. */
@@ -44,7 +46,12 @@ export function withoutPastReasoning(groups: Groups): Groups {
 }
 
 /** Escapes every text in a request, and marks the places that the builder must find in the rendering. */
-export function writeTemplateInput(request: PromptRequest, groups: Groups, escaper: Escaper): WrittenInput {
+export function writeTemplateInput(
+  request: PromptRequest,
+  groups: Groups,
+  escaper: Escaper,
+  marksQuestion: boolean,
+): WrittenInput {
   const { text: hide, name: hideName } = escaper;
   const groupMarks = groups.slice(1).map((_, index) => EMPTY_REPLY + 1 + index);
   const hideInJson = (json: string, isName: (text: string, isKey: boolean) => boolean): string =>
@@ -83,6 +90,8 @@ export function writeTemplateInput(request: PromptRequest, groups: Groups, escap
     const [due] = unansweredCalls(hidden);
     hidden.push({ role: due ? "tool" : "user", content: hide(request.draft) + mark(DRAFT_END), toolCallId: due?.id });
   }
+  if (marksQuestion && hidden.at(-1)?.role === "user" && hidden.at(-1)?.content.trim())
+    hidden.push(...markFirst(hidden.splice(-1), QUESTION));
   markFirst(hidden, HEAD_END);
   if (request.system !== undefined) hidden.unshift({ role: "system", content: hide(request.system) });
 

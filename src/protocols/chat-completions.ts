@@ -4,7 +4,7 @@ import { MAX_MESSAGES } from "../core/messages";
 import { toOpenAICall, toOpenAIMessage } from "../core/openai-shape";
 import type { CompletionRequest } from "../turn/whole-history/complete";
 import { finishReasonOf, readOpenAIMessages } from "./messages";
-import { type Body, commonOptions, readBody, reasoningOf, schemaOf } from "./parameters";
+import { type Body, commonOptions, readBody, reasoningOf, schemaOf, userOf } from "./parameters";
 import { type Send, secondsNow, type Translation } from "./translation";
 
 const KNOWN = `messages max_tokens max_completion_tokens stop seed frequency_penalty presence_penalty repeat_penalty
@@ -23,6 +23,7 @@ export function chatCompletion(given: unknown, model: string, send: Send): Trans
   };
   return {
     request: toRequest(body),
+    user: userOf(body),
     onEvent: (event) => body.stream && sendChunk({ choices: [{ ...choice(deltaOf(event)), finish_reason: null }] }),
     finish: async ({ message, stopReason, logprobs, usage, window }) => {
       const { omitted: omitted_messages } = window;

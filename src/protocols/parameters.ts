@@ -1,4 +1,5 @@
-import { expectBoolean, expectObject, expectOneOf, invalid } from "../core/checks";
+import { expectBoolean, expectObject, expectOneOf, invalid, is, optional } from "../core/checks";
+import { digest } from "../core/digest";
 import type { JsonObject } from "../core/json";
 import { isWithin } from "../core/json";
 import type { CompletionRequest } from "../turn/whole-history/complete";
@@ -8,9 +9,9 @@ import { fromOpenAIToolChoice, fromOpenAITools } from "./messages";
 export type Body = Record<string, unknown>;
 
 /** These cannot change a reply. */
-const IGNORED = `model user metadata service_tier safety_identifier prompt_cache_key prompt_cache_retention
-  stream_options`.split(/\s+/);
-const COMMON = "stream store temperature top_p top_k min_p tools tool_choice parallel_tool_calls".split(" ");
+const IGNORED = "model metadata service_tier prompt_cache_key prompt_cache_retention stream_options".split(" ");
+const COMMON = `stream store temperature top_p top_k min_p tools tool_choice parallel_tool_calls user
+  safety_identifier`.split(/\s+/);
 
 /** Leaves room for a schema as deep as may be, in its wrappers. */
 const MAX_BODY_DEPTH = 128;
@@ -43,6 +44,14 @@ export function commonOptions(body: Body): Omit<CompletionRequest, "messages"> {
     toolChoice: fromOpenAIToolChoice(body.tool_choice),
     parallelCalls: body.parallel_tool_calls as boolean,
   };
+}
+
+export function userOf({ user, safety_identifier }: Body): string | undefined {
+  const names = [
+    optional(is.string())(user as string, "user"),
+    optional(is.string())(safety_identifier as string, "safety_identifier"),
+  ];
+  return names.some(Boolean) ? digest(JSON.stringify(names)) : undefined;
 }
 
 export function schemaOf(format: unknown, name: string): JsonObject | undefined {

@@ -1,18 +1,20 @@
-import { expectOneOf, is, optional } from "../core/checks";
+import { expectOneOf, is, isKey, optional } from "../core/checks";
+import type { Claim } from "../core/claims";
 import type { JsonObject } from "../core/json";
 import type { MessageInput, PromptMessage } from "../core/messages";
 import type { Completion } from "../turn/whole-history/complete";
 import type { WindowPolicy } from "../turn/window/policy";
 import { truncateHead } from "../turn/window/truncate-head";
 import { finishReasonOf } from "./messages";
-import { type Body, commonOptions, readBody, reasoningOf, schemaOf, unsupported } from "./parameters";
+import { type Body, commonOptions, readBody, reasoningOf, schemaOf, unsupported, userOf } from "./parameters";
 import { newId, OutputItems, readInputItems } from "./response-items";
 import { type Send, secondsNow, type Translation } from "./translation";
 
 /** The responses before this one, and the way to store it after them. */
 export interface Chain {
   history: readonly MessageInput[];
-  save(response: JsonObject & { id: string }, added: readonly PromptMessage[], isPastWindow: boolean): Promise<void>;
+  claim: Claim;
+  save(response: JsonObject, added: readonly PromptMessage[]): Promise<void>;
 }
 
 const KNOWN = ["input", "instructions", "previous_response_id", "max_output_tokens", "text", "reasoning", "truncation"];
@@ -35,18 +37,22 @@ export async function modelResponse(
   given: unknown,
   { modelName: model, window: policy }: { modelName: string; window?: WindowPolicy },
   send: Send,
-  openChain: (previousId: string | undefined) => Promise<Chain>,
+  openChain: (id: string, previousId: string | undefined) => Promise<Chain>,
 ): Promise<Translation> {
   const body = readBody(given, KNOWN, DEFAULTS);
   const { format, verbosity } = (body.text ?? {}) as Body;
   if ((verbosity ?? "medium") !== "medium") throw unsupported("text.verbosity");
   const truncation = expectOneOf(body.truncation ?? (policy ? "auto" : "disabled"), "truncation", ["auto", "disabled"]);
-  const chain = await openChain(body.previous_response_id as string | undefined);
+  const [id, previousId] = [
+    newId("resp"),
+    optional(isKey)(body.previous_response_id as string, "previous_response_id"),
+  ];
+  const chain = await openChain(id, previousId);
   const inputs = readInputItems(body.input ?? []);
   const instructions = optional(is.string())(body.instructions as string, "instructions");
   const system = instructions === undefined ? [] : [{ role: "system" as const, content: instructions }];
   const echoed = Object.entries(ECHOED).map(([name, usual]) => [name, body[name] ?? usual] as [string, JsonObject]);
-  const own = { id: newId("resp"), created_at: secondsNow(), model, truncation, store: body.store !== false };
+  const own = { id, created_at: secondsNow(), model, truncation, store: body.store !== false };
   const started = { ...Object.fromEntries(echoed), ...UNFINISHED, ...own };
 
   let sequence = 0;
@@ -67,7 +73,9 @@ export async function modelResponse(
       schema: schemaOf(format, "text.format"),
       reasoning: reasoningOf((body.reasoning as Body | undefined)?.effort, "reasoning.effort"),
       window: truncation === "auto" ? (policy ?? truncateHead()) : undefined,
+      claim: own.store || previousId !== undefined ? chain.claim : undefined,
     },
+    user: userOf(body),
     windowAdvice: 'send truncation: "auto"',
     onEvent: (event) => output.add(event),
     finish: async (completion) => {
@@ -75,7 +83,7 @@ export async function modelResponse(
       const result = { ...started, ...outcomeOf(completion), output: output.items };
       const { role, content, reasoning, toolCalls, tokenIds } = completion.message;
       const added = [...inputs, { role, content, reasoning, toolCalls, tokenIds }];
-      if (result.store) await chain.save(result, added, completion.window.omitted > 0);
+      if (result.store) await chain.save(result, added);
       announce(`response.${result.status}`, { response: result });
       return body.stream ? undefined : result;
     },

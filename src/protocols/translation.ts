@@ -8,6 +8,8 @@ export type Send = (data: unknown, name?: string) => void;
 /** One request of some protocol as a turn, and the way from that turn back to the protocol's answer. */
 export interface Translation {
   request: CompletionRequest;
+  /** The client's own name for whoever is asking. Different users of one key share no more than owners do. */
+  user?: string;
   /** How this protocol's clients ask for a window, if they can. */
   windowAdvice?: string;
   onEvent(event: ReplyEvent): unknown;

@@ -1,3 +1,4 @@
+import { isVoid } from "../core/claims";
 import { KvchatError } from "../core/errors";
 import { Context } from "../llama/context";
 import type { Model } from "../llama/model";
@@ -63,6 +64,14 @@ export class ModelDrafter implements Drafter {
       guesses.push(token);
     }
     return guesses.length > 0 ? { tokens: Int32Array.from(guesses), prior: PRIOR } : undefined;
+  }
+
+  purge(): void {
+    for (const [sequence, { claim }] of this.#held) {
+      if (!isVoid(claim)) continue;
+      this.context.remove(sequence);
+      this.#held.delete(sequence);
+    }
   }
 
   async dispose(): Promise<void> {

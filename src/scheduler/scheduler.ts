@@ -2,6 +2,7 @@ import { defer, type Pending, settled } from "../core/lifetime";
 import { onAbort } from "../core/signals";
 import type { PrefixCache } from "../kv/prefix-cache";
 import type { Context, DecodeResult } from "../llama/context";
+import type { Scoped } from "../prompt/prompt";
 import { Admission } from "./admission";
 import type { Job, JobEnd, RunningJob } from "./job";
 import { ALONE, Pacer, SHARED } from "./pacer";
@@ -50,6 +51,15 @@ export class Scheduler {
     this.#wake?.();
     this.loop ??= this.#runLoop();
     return promise;
+  }
+
+  /** See `PrefixCache.purge`. */
+  purge(kept?: Scoped): Promise<number> {
+    return this.betweenSteps(() => {
+      this.admission.releaseFinished();
+      this.speculator?.drafter.purge?.();
+      return this.cache.purge(kept);
+    });
   }
 
   /** Fails every job and waits for native work to end. */

@@ -12,6 +12,8 @@ export interface Guess {
 export interface Drafter {
   /** A job's guesses may come only from its own tokens. `wanted` gives the length that is worth having. */
   guess(running: RunningJob, wanted: (prior: number) => number): Guess | undefined | Promise<Guess | undefined>;
+  /** Drops what it holds of prompts whose claims are void. */
+  purge?(): void;
   dispose(): Promise<void>;
 }
 

@@ -14,7 +14,10 @@ type Backend = { engine: Engine; metrics: Metrics };
 export async function respond(backend: Backend, response: Response, translation: Translation): Promise<void> {
   if (response.destroyed) return;
   const { request, windowAdvice = "start the server with --window truncate" } = translation;
-  const reply = complete(backend.engine, { ...request, owner: response.locals.owner }, windowAdvice);
+  const { owner } = response.locals;
+  // Without keys the server is on loopback, and all its callers count as one owner.
+  const scope = translation.user ?? (owner === undefined ? "" : undefined);
+  const reply = complete(backend.engine, { ...request, owner, scope }, windowAdvice);
   response.once("close", () => reply.abort());
   try {
     for await (const event of reply.events()) translation.onEvent(event);
@@ -29,6 +32,13 @@ export async function respond(backend: Backend, response: Response, translation:
     if (!translation.fail?.(error)) throw error;
   }
   response.end();
+}
+
+/** Aborted when the client has left, or has its answer. */
+export function closingOf(response: Response): AbortSignal {
+  const controller = new AbortController();
+  response.once("close", () => controller.abort());
+  return controller.signal;
 }
 
 /**

@@ -10,7 +10,7 @@ import { secondsNow } from "../protocols/translation";
 import type { Store } from "../stores/store";
 import type { WindowPolicy } from "../turn/window/policy";
 import { isLoopback, refuseForeignPages, requireKey } from "./access";
-import { eventsTo, respond } from "./exchange";
+import { closingOf, eventsTo, respond } from "./exchange";
 import { METRICS_TYPE, Metrics } from "./metrics";
 import { StoredResponses } from "./stored-responses";
 
@@ -44,7 +44,8 @@ export async function startServer(engine: LocalEngine, options: ServerOptions): 
   requireSafeAddress(options);
   const { host, port, apiKeys, modelName, window, store } = options;
   const metrics = new Metrics();
-  const storedFor = (response: Response): StoredResponses => new StoredResponses(store, response.locals.owner);
+  const storedFor = (response: Response): StoredResponses =>
+    new StoredResponses(engine, store, response.locals.owner, closingOf(response));
   const model = { id: modelName, object: "model", created: secondsNow(), owned_by: "kvchat" };
   const app = express().disable("x-powered-by").disable("etag");
   if (isLoopback(host)) app.use(refuseForeignPages);
@@ -60,8 +61,8 @@ export async function startServer(engine: LocalEngine, options: ServerOptions): 
       return respond({ engine, metrics }, response, { ...translation, request: { ...translation.request, window } });
     })
     .post("/v1/responses", async ({ body }, response) => {
-      const translation = await modelResponse(body, options, eventsTo(response), (id) =>
-        storedFor(response).chainAfter(id),
+      const translation = await modelResponse(body, options, eventsTo(response), (id, previousId) =>
+        storedFor(response).chainFor(id, previousId),
       );
       return respond({ engine, metrics }, response, translation);
     })

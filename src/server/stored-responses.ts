@@ -1,61 +1,101 @@
 import { Journal } from "../conversation/journal";
+import { claimFor, holderOf } from "../core/claims";
+import type { Engine } from "../core/engine";
+import { eraseFromCaches } from "../core/erasure";
 import { hasCode } from "../core/errors";
 import type { JsonObject } from "../core/json";
 import type { PromptMessage } from "../core/messages";
 import { ApiError } from "../protocols/api-error";
-import { newId } from "../protocols/response-items";
 import type { Chain } from "../protocols/responses";
 import type { Store } from "../stores/store";
 
-/**
- * A response holds its whole history, so that it outlives those before it. Past the window that would grow without
- * end, so it holds only its own messages, and names a log that all the later responses of its chain share.
- */
-type Stored = { response: JsonObject; messages: PromptMessage[]; log?: string };
-/** Says that response `id` continues `parent`, whose `messages` the log has once; without a parent, that it is deleted. */
-type Link = { id: string; parent?: string; messages?: readonly PromptMessage[] };
+/** A response's own log. One that 0.1.0 stored has no `chain`, and holds its whole history in `messages` instead. */
+type Stored = { response: JsonObject; chain?: string; messages?: PromptMessage[] };
+/** The log of a chain has each response's own messages once, so deleting the response leaves no copy. */
+type Link = { id: string; parent?: string | undefined; messages: readonly PromptMessage[]; followsGap?: true };
 
 /** One owner's responses. */
 export class StoredResponses {
   constructor(
+    private readonly engine: Engine,
     private readonly store: Store,
     private readonly owner: string | undefined,
+    private readonly signal: AbortSignal,
   ) {}
 
   async get(id: string): Promise<Stored> {
-    const [stored] = await read<Stored>(this.#journal(id));
+    const [stored] = await this.#read<Stored>(this.#journal(id));
     return stored?.response ? stored : missing(id);
   }
 
-  /** A log goes with the last response that uses it. */
+  /** The responses that continue it go on without its messages. */
   async delete(id: string): Promise<void> {
-    const { log } = await this.get(id);
-    await this.#journal(id).delete();
-    const journal = log && this.#journal(log);
-    if (!journal || (await read(journal)).length === 0) return;
-    await append(journal, { id });
-    const links = await read<Link>(journal);
-    const deleted = new Set(links.filter((link) => !link.parent).map((link) => link.id));
-    if (links.every((link) => deleted.has(link.id))) await journal.delete();
+    const own = this.#journal(id);
+    const [stored] = await this.#read<Stored>(own);
+    const chain = chainOf(id, stored) ?? missing(id);
+    await this.#editChain(chain, (links) => {
+      const parent = links.find((link) => link.id === id)?.parent;
+      return links
+        .filter((link) => link.id !== id)
+        .map((link) => (link.parent === id ? { ...link, parent, followsGap: true } : link));
+    });
+    // The chain's name stays until the caches are erased, so that a retry can finish the job.
+    if (stored?.response) await own.replace({ chain }, this.signal);
+    await eraseFromCaches(this.engine, [holderOf(this.owner, chain)], { signal: this.signal }).catch((cause) => {
+      console.error(cause);
+      throw new ApiError(503, "cache_failed", "The response is gone, but its KV state is not yet; delete it again");
+    });
+    await own.delete(this.signal);
   }
 
-  async chainAfter(parent: string | undefined): Promise<Chain> {
-    const { messages = [], log } = parent === undefined ? {} : await this.get(parent);
-    const journal = this.#journal(log ?? newId("log"));
-    const links = log ? await read<Link>(journal) : [];
-    if (log && links.length === 0) missing(parent);
-    const parents = new Map(links.filter((link) => link.parent).map((link) => [link.id, link.parent]));
-    const texts = new Map(links.filter((link) => link.messages).map((link) => [link.parent, link.messages]));
-    const parts: Link["messages"][] = [messages];
-    for (let at = parents.get(parent ?? ""); at; at = parents.get(at)) parts.push(texts.get(at));
-    const history = parts.reverse().flatMap((part) => part ?? []);
-    const save: Chain["save"] = async (response, added, isPastWindow) => {
-      const usesLog = log !== undefined || (isPastWindow && parent !== undefined);
-      if (usesLog) await append(journal, { id: response.id, parent, ...(!texts.has(parent) && { messages }) });
-      const own = usesLog ? { messages: [...added], log: journal.key.id } : { messages: [...history, ...added] };
-      await append(this.#journal(response.id), { response, ...own });
+  /** For the response `id`, which continues `parent`. */
+  async chainFor(id: string, parent: string | undefined): Promise<Chain> {
+    const stored = parent === undefined ? undefined : await this.get(parent);
+    const chain = chainOf(parent ?? id, stored) ?? chainFrom(id);
+    const claim = claimFor(this.owner, [holderOf(this.owner, chain)], this.store.ttlMs);
+    let journal = this.#journal(chain);
+    let logged = parent === undefined ? [] : await this.#readChain(journal);
+    const inherited = parent !== undefined && stored?.messages ? [{ id: parent, messages: stored.messages }] : [];
+    const path = pathTo(parent, [...inherited, ...logged]);
+    if (path.at(-1)?.id !== parent) missing(parent);
+
+    const save: Chain["save"] = async (response, messages) => {
+      const first = logged.length === 0 ? inherited : [];
+      for (
+        let links: Link[] = [...first, { id, parent, messages }];
+        !(await journal.append(recordOf(links), this.signal));
+      ) {
+        // Another branch has been added meanwhile, or a response deleted.
+        journal = this.#journal(chain);
+        logged = await this.#readChain(journal);
+        const survivor = path.findLast((link) => logged.some((other) => other.id === link.id))?.id;
+        links = [{ id, parent: survivor, messages, ...(survivor !== parent && { followsGap: true }) }];
+      }
+      await this.#journal(id).create({ response, chain }, this.signal);
     };
-    return { history, save };
+    return { history: historyOf(path), claim, save };
+  }
+
+  async #editChain(chain: string, edit: (links: Link[]) => Link[]): Promise<void> {
+    const journal = this.#journal(chain);
+    for (let isDone = false; !isDone; ) {
+      const before = await this.#readChain(journal);
+      const links = edit(before);
+      if (before.length === 0) return;
+      isDone = await journal.replace(recordOf(links), this.signal);
+      if (isDone && links.length === 0) await journal.delete(this.signal);
+    }
+  }
+
+  async #readChain(journal: Journal): Promise<Link[]> {
+    return (await this.#read<{ links: Link[] }>(journal)).flatMap(({ links }) => links);
+  }
+
+  /** Empty if there is no such log. */
+  #read<T>(journal: Journal): Promise<T[]> {
+    return journal
+      .read(async (all) => all as T[], this.signal)
+      .catch((error) => (hasCode(error, "NOT_FOUND") ? [] : Promise.reject(error)));
   }
 
   #journal(id: string): Journal {
@@ -63,18 +103,31 @@ export class StoredResponses {
   }
 }
 
-/** Empty if there is no such log. */
-function read<T>(journal: Journal): Promise<T[]> {
-  return journal
-    .read(async (all) => all as T[])
-    .catch((error) => (hasCode(error, "NOT_FOUND") ? [] : Promise.reject(error)));
+function chainFrom(firstId: string): string {
+  return `chain_${firstId}`;
 }
 
-/** Goes after whatever another branch of the chain has added meanwhile. */
-async function append(journal: Journal, record: object): Promise<void> {
-  await journal.append(record as JsonObject).catch(async (error) => {
-    if (!hasCode(error, "CONFLICT") || (await read(journal)).length === 0) throw error;
-    await append(journal, record);
+function chainOf(id: string, stored: Stored | undefined): string | undefined {
+  return stored?.response ? (stored.chain ?? chainFrom(id)) : stored?.chain;
+}
+
+function recordOf(links: readonly Link[]): JsonObject {
+  return { links } as unknown as JsonObject;
+}
+
+function pathTo(id: string | undefined, links: readonly Link[]): Link[] {
+  const byId = new Map<string | undefined, Link>(links.map((link) => [link.id, link]));
+  const path: Link[] = [];
+  for (let link = byId.get(id); link; link = byId.get(link.parent)) path.push(link);
+  return path.reverse();
+}
+
+/** A gap may part calls from their results. Then neither is shown. */
+function historyOf(path: readonly Link[]): PromptMessage[] {
+  return path.flatMap(({ messages, followsGap }, index) => {
+    const own = messages.slice(followsGap ? messages.findIndex(({ role }) => role !== "tool") : 0);
+    const reply = own.at(-1);
+    return reply && path[index + 1]?.followsGap ? own.with(-1, { ...reply, toolCalls: undefined }) : own;
   });
 }
 

@@ -1,120 +1,91 @@
-import { constants } from "node:fs";
-import { open, readdir, readFile, rm, stat } from "node:fs/promises";
+import { readdir, rm, stat } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { expectString, readOptions } from "../core/checks";
 import { digest } from "../core/digest";
-import { hasCode, KvchatError } from "../core/errors";
-import { ifMissing, readRange, withFile, writeAll, writeAtomically } from "../core/files";
-import { type Line, readLog, successorOf } from "./json-lines";
+import { ifMissing } from "../core/files";
+import { expiry, sweeper } from "./expiry";
+import { LogFile } from "./log-file";
 import { nextItems, type Position, readListOptions, toPage } from "./paging";
-import { expiry, keyText } from "./rows";
+import { keyText } from "./rows";
 import { type Store, type StoreKey, type StoreOptions, storeOptions } from "./store";
 
-const FORMAT_VERSION = 1;
+const OWNER_FOLDER = /^[0-9a-f]{32}$/;
 const LOG_NAME = /^[0-9a-f]{32}\.jsonl$/;
-const HEADER_BYTES = 4096;
 const STAT_BATCH = 64;
-const MIN_SWEEP_INTERVAL_MS = 60_000;
 
-/** Conversations as JSON Lines files, only ever appended to. Processes on one machine may share the folder. */
+/** Conversations as JSON Lines files. Processes on one machine may share the folder. */
 export function fileStore(folder: string, options: StoreOptions = {}): Store {
   const root = resolve(expectString(folder, "fileStore's folder"));
   const { ttlMs } = readOptions(storeOptions, options, "fileStore's options");
   const oldest = expiry(ttlMs);
+  const staging = join(root, "staged");
   const folderOf = (owner: string | undefined): string => join(root, digest(keyText(owner)));
-  const pathOf = ({ owner, id }: StoreKey): string => join(folderOf(owner), `${digest(keyText(id))}.jsonl`);
-  let sweptAt = -Infinity;
+  const logAt = (path: string): LogFile => new LogFile(path, staging);
+  const logOf = ({ owner, id }: StoreKey): LogFile => logAt(join(folderOf(owner), `${digest(keyText(id))}.jsonl`));
+  const namesIn = async (path: string): Promise<string[]> => (await readdir(path).catch(ifMissing)) ?? [];
 
-  /** When the log was last written, if it exists. An expired one is deleted. */
+  /** When the file was last written, if it exists. An expired one is deleted. */
   async function liveTime(path: string): Promise<number | undefined> {
     const info = await stat(path).catch(ifMissing);
     if (info && info.mtimeMs < oldest()) return void (await rm(path, { force: true }));
     return info && Math.floor(info.mtimeMs);
   }
 
-  async function logsIn(ownerFolder: string): Promise<Position[]> {
-    const names = ((await readdir(ownerFolder).catch(ifMissing)) ?? []).filter((name) => LOG_NAME.test(name));
-    const logs: Position[] = [];
+  const exists = async (key: StoreKey): Promise<boolean> => (await liveTime(logOf(key).path)) !== undefined;
+
+  async function filesIn(path: string, pattern: RegExp = LOG_NAME): Promise<Position[]> {
+    const names = (await namesIn(path)).filter((name) => pattern.test(name));
+    const files: Position[] = [];
     for (let first = 0; first < names.length; first += STAT_BATCH) {
       const describe = async (tieBreak: string): Promise<void> => {
-        const updatedAt = await liveTime(join(ownerFolder, tieBreak));
-        if (updatedAt !== undefined) logs.push({ updatedAt, tieBreak });
+        const updatedAt = await liveTime(join(path, tieBreak));
+        if (updatedAt !== undefined) files.push({ updatedAt, tieBreak });
       };
       await Promise.all(names.slice(first, first + STAT_BATCH).map(describe));
     }
-    return logs;
+    return files;
   }
 
-  /** Expired logs must leave the disk even if no one asks for them again. */
-  async function sweep(): Promise<void> {
-    if (ttlMs === undefined || Date.now() - sweptAt < Math.max(MIN_SWEEP_INTERVAL_MS, ttlMs / 10)) return;
-    sweptAt = Date.now();
-    for (const name of await readdir(root)) if (/^[0-9a-f]{32}$/.test(name)) await logsIn(join(root, name));
-  }
-
-  async function create(key: StoreKey, line: string): Promise<boolean> {
-    const header = JSON.stringify({ kvchat: FORMAT_VERSION, id: key.id, owner: key.owner });
-    try {
-      await writeAtomically(pathOf(key), (file) => file.writeFile(`${header}\n${line}`), {
-        secret: true,
-        exclusive: true,
-      });
-    } catch (error) {
-      if (hasCode(error, "EEXIST") && (error as NodeJS.ErrnoException).syscall === "link") return false;
-      throw error;
+  const onUse = sweeper(fileStore, root, ttlMs, async () => {
+    let first = Infinity;
+    for (const name of await namesIn(root)) {
+      const files = name === "staged" ? await filesIn(staging, /^[0-9a-f-]{98}$/) : [];
+      for (const { updatedAt } of OWNER_FOLDER.test(name) ? await filesIn(join(root, name)) : files)
+        first = Math.min(first, updatedAt);
     }
-    sweep().catch(() => {});
-    return true;
-  }
+    return first < Infinity ? first : undefined;
+  });
+  onUse();
 
   return {
-    async append(key, previous, { version, data }) {
-      const line = `${JSON.stringify({ version, previous, data } satisfies Line)}\n`;
-      const exists = (await liveTime(pathOf(key))) !== undefined;
-      if (previous === null || !exists) return previous === null && !exists && create(key, line);
-      const appending = withFile(open(pathOf(key), constants.O_RDWR | constants.O_APPEND), async (file) => {
-        // The line is written again only if another writer's torn one ran into it.
-        for (let next = await successorOf(file, previous); ; next = await successorOf(file, previous)) {
-          if (next.version === version) await file.datasync();
-          if (next.version !== null) return next.version === version;
-          await writeAll(file, [Buffer.from(next.isTorn ? `\n${line}` : line)]);
-        }
-      });
-      return (await appending.catch(ifMissing)) ?? false;
+    ttlMs,
+    async append(key, previous, record) {
+      if ((await exists(key)) === (previous === null)) return false;
+      const log = logOf(key);
+      const { version, data } = record;
+      return (previous === null ? log.create(key, record) : log.append({ version, previous, data })).finally(onUse);
     },
-
-    async read(key) {
-      const path = pathOf(key);
-      const bytes = (await liveTime(path)) === undefined ? undefined : await readFile(path).catch(ifMissing);
-      return bytes && readHeader(bytes, path) ? readLog(bytes, path) : [];
-    },
+    replace: async (key, previous, record) => (await exists(key)) && logOf(key).replace(key, previous, record),
+    isLatest: async (key, version) => (ttlMs === undefined || (await exists(key))) && logOf(key).isLatest(version),
+    read: async (key) => ((await exists(key)) ? logOf(key).read() : []),
 
     async list(paging) {
       const { owner, limit, before } = readListOptions(paging);
       const items = [];
-      for (const log of nextItems(await logsIn(folderOf(owner)), before, Infinity)) {
-        const path = join(folderOf(owner), log.tieBreak);
-        const reading = withFile(open(path), async (file) => readHeader(await readRange(file, 0, HEADER_BYTES), path));
+      for (const log of nextItems(await filesIn(folderOf(owner)), before, Infinity)) {
         // One damaged or just deleted file must not hide the others.
-        const header = await reading.catch(() => undefined);
+        const header = await logAt(join(folderOf(owner), log.tieBreak))
+          .readHeader()
+          .catch(() => undefined);
         if (header && items.push({ ...log, id: header.id }) > limit) break;
       }
       return toPage(items, limit);
     },
 
     async delete(key) {
-      const existed = (await liveTime(pathOf(key))) !== undefined;
-      await rm(pathOf(key), { force: true });
+      const existed = await exists(key);
+      await logOf(key).delete();
       return existed;
     },
   };
-}
-
-function readHeader(bytes: Buffer, path: string): { id: string } {
-  const [first = ""] = bytes.toString("utf8", 0, HEADER_BYTES).trimStart().split("\n");
-  const [, version, id] = /^\{"kvchat":\s*(\d+),\s*"id":\s*("(?:[^"\\]|\\.)*")/.exec(first) ?? [];
-  if (id === undefined) throw new KvchatError("DAMAGED", `${path} is damaged at line 1`);
-  if (Number(version) !== FORMAT_VERSION)
-    throw new KvchatError("UNSUPPORTED", `${path} has format version ${version}; upgrade kvchat`);
-  return { id: JSON.parse(id) };
 }

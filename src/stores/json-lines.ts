@@ -10,6 +10,8 @@ import type { StoredRecord } from "./store";
  */
 export interface Line extends StoredRecord {
   previous: string | null;
+  /** A staged file with this version takes the log's place. */
+  isReplaced?: true;
 }
 
 const NEWLINE = 10;
@@ -35,8 +37,8 @@ function parseLine(text: string): Line | undefined {
   }
 }
 
-export async function readLog(bytes: Buffer, path: string): Promise<StoredRecord[]> {
-  const records: StoredRecord[] = [];
+export async function parseLog(bytes: Buffer, path: string): Promise<Line[]> {
+  const records: Line[] = [];
   const versions = new Set<string | null>([null]);
   const breathe = breather();
   let [number, unreadable] = [0, 0];
@@ -50,7 +52,7 @@ export async function readLog(bytes: Buffer, path: string): Promise<StoredRecord
     }
     if (!versions.has(line.previous)) throw damaged(unreadable || number);
     if (line.previous === (records.at(-1)?.version ?? null)) {
-      records.push({ version: line.version, data: line.data });
+      records.push(line);
       versions.add(line.version);
     }
     unreadable = 0;

@@ -1,7 +1,8 @@
 import { expectFunction, type Options, readOptions } from "../core/checks";
+import { expiry, sweeper } from "./expiry";
 import { type ListedRow, listedRow, readListOptions, toPage } from "./paging";
-import { expiry, keyText, parseRecords, tableOptions } from "./rows";
-import type { Store, StoreKey, StoreOptions } from "./store";
+import { keyText, parseRecords, surviveDisconnects, tableOptions } from "./rows";
+import type { Store, StoredRecord, StoreKey, StoreOptions } from "./store";
 
 /** A Pool or Client of the `pg` package. */
 export interface PostgresClient {
@@ -10,13 +11,14 @@ export interface PostgresClient {
 
 export interface PostgresStoreOptions extends StoreOptions, Options<typeof tableOptions> {}
 
-const SWEEP_BATCH = 16;
+const SWEEP_BATCH = 100;
 
 /** Conversations in two tables of your database, which it creates on first use. Each write is one statement. */
 export function postgresStore(client: PostgresClient, options: PostgresStoreOptions = {}): Store {
   expectFunction(client?.query, "the client's query");
   const { ttlMs, tablePrefix: prefix } = readOptions(tableOptions, options, "postgresStore's options");
   const oldest = expiry(ttlMs);
+  surviveDisconnects(client);
   const [logs, records] = [`${prefix}_conversations`, `${prefix}_records`];
   // The data is text because jsonb would reorder keys and refuse \u0000. The lock lets servers start together.
   const schema = `DO $$ BEGIN
@@ -47,22 +49,44 @@ export function postgresStore(client: PostgresClient, options: PostgresStoreOpti
   const create = withRecord(
     `INSERT INTO ${logs} (owner, id, version, length, updated_at) VALUES ($1, $2, $3, 1, $4) ON CONFLICT DO NOTHING`,
   );
-  const advance = withRecord(
-    `UPDATE ${logs} SET version = $3, length = length + 1, updated_at = $4 WHERE ${named} AND version = $6 AND updated_at >= $7`,
-  );
-  const sweep = `DELETE FROM ${logs} WHERE updated_at < $3
-    AND ((${named}) OR key IN (SELECT key FROM ${logs} WHERE updated_at < $3 LIMIT ${SWEEP_BATCH} FOR UPDATE SKIP LOCKED))`;
+  const update = `UPDATE ${logs} SET version = $3, length = length + 1, updated_at = $4
+    WHERE ${named} AND version = $6 AND updated_at >= $7`;
+  const advance = withRecord(update);
+  const replace = `WITH log AS (${update} RETURNING key, length),
+    old AS (DELETE FROM ${records} USING log WHERE conversation = key AND position < length)
+    INSERT INTO ${records} SELECT key, length, $3, $5 FROM log RETURNING 1`;
+  const sweep = `DELETE FROM ${logs}
+    WHERE key IN (SELECT key FROM ${logs} WHERE updated_at < $1 LIMIT ${SWEEP_BATCH} FOR UPDATE SKIP LOCKED) RETURNING 1`;
+  const onUse = sweeper(client, prefix, ttlMs, async () => {
+    while ((await query(sweep, oldest())).length > 0);
+    const [row] = await query<{ time: string | null }>(`SELECT min(updated_at) AS time FROM ${logs}`);
+    return row?.time ? Number(row.time) : undefined;
+  });
+  const write = async (
+    text: string,
+    key: StoreKey,
+    { version, data }: StoredRecord,
+    ...more: unknown[]
+  ): Promise<boolean> =>
+    (await query(text, ...nameOf(key), version, Date.now(), JSON.stringify(data), ...more).finally(onUse)).length > 0;
 
   return {
-    async append(key, previous, { version, data }) {
-      const values = [...nameOf(key), version, Date.now(), JSON.stringify(data)];
-      if (previous !== null) return (await query(advance, ...values, previous, oldest())).length > 0;
-      if (ttlMs !== undefined) await query(sweep, ...nameOf(key), oldest());
-      return (await query(create, ...values)).length > 0;
+    ttlMs,
+    async append(key, previous, record) {
+      if (previous !== null) return write(advance, key, record, previous, oldest());
+      if (ttlMs !== undefined)
+        await query(`DELETE FROM ${logs} WHERE ${named} AND updated_at < $3`, ...nameOf(key), oldest());
+      return write(create, key, record);
+    },
+    replace: (key, previous, record) => write(replace, key, record, previous, oldest()),
+    async isLatest(key, version) {
+      const text = `SELECT 1 FROM ${logs} WHERE ${named} AND version = $3 AND updated_at >= $4`;
+      return (await query(text, ...nameOf(key), version, oldest())).length > 0;
     },
     async read(key) {
       const text = `SELECT record.version, data FROM ${logs} JOIN ${records} record ON conversation = key
         WHERE ${named} AND updated_at >= $3 ORDER BY position`;
+      onUse();
       return parseRecords(await query(text, ...nameOf(key), oldest()));
     },
     async list(paging) {

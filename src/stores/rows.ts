@@ -1,3 +1,4 @@
+import { EventEmitter } from "node:events";
 import { invalid, optional } from "../core/checks";
 import { breather } from "../core/lifetime";
 import { type StoredRecord, storeOptions } from "./store";
@@ -5,11 +6,6 @@ import { type StoredRecord, storeOptions } from "./store";
 /** Any string as plain text without NUL or lone surrogates, which databases refuse or change. */
 export function keyText(value: string | undefined): string {
   return JSON.stringify(value ?? null);
-}
-
-/** Returns a function giving the time of the oldest write that has not expired. */
-export function expiry(ttlMs: number | undefined): () => number {
-  return () => (ttlMs === undefined ? 0 : Date.now() - ttlMs);
 }
 
 /** Parses stored records without holding the event loop for long. */
@@ -32,4 +28,9 @@ export const tableOptions = {
 function expectTablePrefix(prefix: string, name: string): string {
   if (typeof prefix === "string" && /^[a-z_][a-z0-9_]{0,39}$/.test(prefix)) return prefix;
   throw invalid("up to 40 lower-case letters, digits or underscores", name, prefix);
+}
+
+/** Drivers emit "error" when their server restarts, which ends a process that is not listening. Calls still fail. */
+export function surviveDisconnects(client: object): void {
+  if (client instanceof EventEmitter && client.listenerCount("error") === 0) client.on("error", () => {});
 }

@@ -1,8 +1,9 @@
 import { setImmediate } from "node:timers/promises";
 import { expectFunction, type Options, readOptions } from "../core/checks";
+import { expiry, sweeper } from "./expiry";
 import { type ListedRow, listedRow, readListOptions, toPage } from "./paging";
-import { expiry, keyText, parseRecords, tableOptions } from "./rows";
-import type { Store, StoreKey, StoreOptions } from "./store";
+import { keyText, parseRecords, tableOptions } from "./rows";
+import type { Store, StoredRecord, StoreKey, StoreOptions } from "./store";
 
 type Value = string | number;
 
@@ -17,7 +18,7 @@ export interface SqliteStoreOptions extends StoreOptions, Options<typeof tableOp
 const READ_BATCH = 500;
 const SWEEP_BATCH = 16;
 
-/** Conversations in two tables of your database, which it creates. It sets `synchronous = FULL`. */
+/** Conversations in two tables of your database, which it creates. It sets `synchronous = FULL` and `secure_delete`. */
 export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOptions = {}): Store {
   expectFunction(database?.prepare, "the database's prepare");
   const { ttlMs, tablePrefix: prefix } = readOptions(tableOptions, options, "sqliteStore's options");
@@ -25,6 +26,7 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
   const [logs, records] = [`${prefix}_conversations`, `${prefix}_records`];
   database.exec(`
     PRAGMA synchronous = FULL;
+    PRAGMA secure_delete = ON;
     CREATE TABLE IF NOT EXISTS ${logs} (
       key INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL, id TEXT NOT NULL, version TEXT NOT NULL,
       updated_at INTEGER NOT NULL, UNIQUE (owner, id));
@@ -46,15 +48,19 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
     add: database.prepare(
       `INSERT INTO ${records} (conversation, version, data) SELECT key, version, ? FROM ${logs} WHERE ${named}`,
     ),
-    find: database.prepare(`SELECT key FROM ${logs} WHERE ${named} AND updated_at >= ?`),
+    find: database.prepare(`SELECT key, version FROM ${logs} WHERE ${named} AND updated_at >= ?`),
+    empty: database.prepare(`DELETE FROM ${records} WHERE conversation = (SELECT key FROM ${logs} WHERE ${named})`),
+    oldest: database.prepare(`SELECT min(updated_at) AS time FROM ${logs}`),
     read: database.prepare(
       `SELECT * FROM ${records} WHERE conversation = ? AND position > ? ORDER BY position LIMIT ${READ_BATCH}`,
     ),
     list: database.prepare(`SELECT id, updated_at FROM ${logs} WHERE owner = ? AND updated_at >= ? AND (updated_at, id) < (?, ?)
       ORDER BY updated_at DESC, id DESC LIMIT ?`),
-    delete: database.prepare(`DELETE FROM ${logs} WHERE ${named} AND updated_at >= ?`),
+    delete: database.prepare(`DELETE FROM ${logs} WHERE ${named}`),
   };
   const nameOf = ({ owner, id }: StoreKey): [string, string] => [keyText(owner), keyText(id)];
+  const find = (key: StoreKey): { key: number; version: string } | undefined =>
+    sql.find.all(...nameOf(key), oldest())[0] as { key: number; version: string } | undefined;
 
   /** Within a transaction of the application's, BEGIN fails: a write there would not be durable. */
   function transaction(work: () => boolean): boolean {
@@ -73,20 +79,43 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
     }
   }
 
+  /** In WAL mode, the file and its log both keep old pages until this. */
+  function scrub(): void {
+    database.exec("PRAGMA wal_checkpoint(TRUNCATE)");
+  }
+
+  const onUse = sweeper(database, prefix, ttlMs, async () => {
+    let rounds = 0;
+    for (; transaction(() => sql.sweep.run(oldest()).changes > 0); rounds++) await setImmediate();
+    if (rounds > 0) scrub();
+    return (sql.oldest.all() as { time: number | null }[])[0]?.time ?? undefined;
+  });
+  onUse();
+
+  function write(key: StoreKey, previous: string | null, { version, data }: StoredRecord, replaces: boolean): boolean {
+    const name = nameOf(key);
+    let hasExpired = false;
+    const isWritten = transaction(() => {
+      hasExpired = sql.expire.run(...name, oldest()).changes > 0;
+      const { changes } =
+        previous === null
+          ? sql.create.run(version, Date.now(), ...name)
+          : sql.advance.run(version, Date.now(), ...name, previous);
+      if (changes > 0 && replaces) sql.empty.run(...name);
+      return changes > 0 && sql.add.run(JSON.stringify(data), ...name).changes > 0;
+    });
+    if (hasExpired || (isWritten && replaces)) scrub();
+    onUse();
+    return isWritten;
+  }
+
   return {
-    append: async (key, previous, { version, data }) =>
-      transaction(() => {
-        const name = nameOf(key);
-        sql.expire.run(...name, oldest());
-        if (previous === null) sql.sweep.run(oldest());
-        const { changes } =
-          previous === null
-            ? sql.create.run(version, Date.now(), ...name)
-            : sql.advance.run(version, Date.now(), ...name, previous);
-        return changes > 0 && sql.add.run(JSON.stringify(data), ...name).changes > 0;
-      }),
+    ttlMs,
+    append: async (key, previous, record) => write(key, previous, record, false),
+    replace: async (key, previous, record) => write(key, previous, record, true),
+    isLatest: async (key, version) => find(key)?.version === version,
     async read(key) {
-      const [log] = sql.find.all(...nameOf(key), oldest()) as { key: number }[];
+      const log = find(key);
       const batches = [];
       for (let after: number | undefined = 0; log && after !== undefined; ) {
         const rows = sql.read.all(log.key, after) as { position: number; version: string; data: string }[];
@@ -101,6 +130,11 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
       const rows = sql.list.all(keyText(owner), oldest(), before.updatedAt, before.tieBreak, limit + 1);
       return toPage((rows as ListedRow[]).map(listedRow), limit);
     },
-    delete: async (key) => sql.delete.run(...nameOf(key), oldest()).changes > 0,
+    async delete(key) {
+      const existed = find(key) !== undefined;
+      sql.delete.run(...nameOf(key));
+      scrub();
+      return existed;
+    },
   };
 }

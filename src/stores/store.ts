@@ -42,6 +42,15 @@ export interface Store {
   list(options?: ListOptions): Promise<ConversationPage>;
   /** Returns whether there was a log. */
   delete(key: StoreKey): Promise<boolean>;
+  /**
+   * Like `append`, but the record becomes the log's only one, and no trace of the others stays. A crash must leave the old
+   * log or the new one. Without it, `erase` is `UNSUPPORTED`.
+   */
+  replace?(key: StoreKey, previous: string, record: StoredRecord): Promise<boolean>;
+  /** Whether the log exists and ends with this version. It is asked before each turn; without it, the log is read. */
+  isLatest?(key: StoreKey, version: string): Promise<boolean>;
+  /** Given if conversations expire, so that their KV state expires with them. */
+  readonly ttlMs?: number;
 }
 
 export const storeOptions = {

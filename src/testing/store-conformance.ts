@@ -96,9 +96,52 @@ const checks: Record<string, (store: Store) => Promise<void>> = {
     assert.deepEqual(await store.read(key), [fresh]);
   },
 
+  async "replaces a log only after its last version, if it can"(store) {
+    if (!store.replace) return;
+    const [first, second, whole, next] = [record({ n: 1 }), record({ n: 2 }), record({ n: 3 }), record({ n: 4 })];
+    assert.equal(await store.replace(key, first.version, whole), false);
+    await store.append(key, null, first);
+    await store.append(key, first.version, second);
+    assert.equal(await store.replace(key, first.version, whole), false);
+    assert.equal(await store.replace(key, second.version, whole), true);
+    assert.equal(await store.append(key, second.version, next), false);
+    assert.equal(await store.append(key, whole.version, next), true);
+    assert.deepEqual([await store.read(key), await idsOf(store, key.owner)], [[whole, next], [key.id]]);
+  },
+
+  async "lets one win of writers that race to replace and to append"(store) {
+    let log = [record()];
+    await store.append(key, null, log[0]!);
+    for (let round = 0; round < 6 && store.replace; round++) {
+      const rivals = Array.from({ length: 6 }, (_, n) => ({
+        own: record({ n }),
+        replaces: n % 2 === 0 || round % 2 === 0,
+      }));
+      const previous = log.at(-1)!.version;
+      const won = await Promise.all(
+        rivals.map(({ own, replaces }) => store[replaces ? "replace" : "append"]?.(key, previous, own)),
+      );
+      assert.equal(won.filter(Boolean).length, 1);
+      const { own, replaces } = rivals[won.indexOf(true)]!;
+      log = replaces ? [own] : [...log, own];
+      assert.deepEqual(await store.read(key), log);
+    }
+  },
+
+  async "knows the last version, if it can"(store) {
+    if (!store.isLatest) return;
+    const [first, second] = [record(), record()];
+    const answers = [await store.isLatest(key, first.version)];
+    await store.append(key, null, first);
+    await store.append(key, first.version, second);
+    answers.push(await store.isLatest(key, first.version), await store.isLatest(key, second.version));
+    await store.delete(key);
+    assert.deepEqual([...answers, await store.isLatest(key, second.version)], [false, false, true, false]);
+  },
+
   async "holds a conversation with calls, branches and state, between two writers"(store) {
     const calling = { reasoning: "hm", toolCalls: [{ name: "ask", arguments: { z: 1, a: 2 } }] };
-    const engine = scriptedEngine([calling, "one", "two", "lost", "three"]);
+    const engine = scriptedEngine([calling, "one", "two", "three"]);
     const location = { store, ...key, tools: [tool({ name: "ask" })] };
     const chat = await Conversation.create(engine, { ...location, system: "s" });
     chat.state.cart = [1];
@@ -106,13 +149,16 @@ const checks: Record<string, (store: Store) => Promise<void>> = {
     const rival = await Conversation.open(engine, location);
     await rival.answer([{ callId: rival.pendingToolCalls[0]!.id, result: 5 }]);
     await rival.regenerate();
-    await assert.rejects(chat.regenerate(), { code: "CONFLICT" });
-    await chat.reload();
     await chat.send("more");
     assert.deepEqual((await Conversation.open(engine, location)).toJSON(), chat.toJSON());
     assert.deepEqual([chat.branches().length, chat.messages.length, chat.state], [2, 4, { cart: [1] }]);
     await assert.rejects(Conversation.open(engine, { ...location, owner: "u2" }), { code: "NOT_FOUND" });
     await assert.rejects(Conversation.create(engine, location), { code: "CONFLICT" });
+    await rival.clear();
+    assert.deepEqual(
+      (await store.read(key)).map(({ data }) => [data.system, data.state, data.messages]),
+      [["s", { cart: [1] }, []]],
+    );
   },
 };
 

@@ -1,6 +1,7 @@
 import type { Engine } from "../core/engine";
 import type { Generation } from "../core/generation";
-import { createMessage, type Message, type MessageInput, type Timings } from "../core/messages";
+import { breather } from "../core/lifetime";
+import { createMessage, type Message, type MessageInput, readMessageInput, type Timings } from "../core/messages";
 
 export async function measureMessage(engine: Engine, input: MessageInput): Promise<Message> {
   return createMessage({ ...input, tokens: await countMessage(engine, input) });
@@ -37,4 +38,15 @@ export function timingsOf(steps: readonly Generation[], startedAt: number): Timi
     totalMs: round(performance.now() - startedAt),
     tokensPerSecond: streamed > 0 ? round((1000 * tokens) / streamed) : 0,
   });
+}
+
+/** Checks and measures any number of messages, sharing the event loop. */
+export async function measureInputs(engine: Engine, inputs: readonly MessageInput[]): Promise<Message[]> {
+  const messages: Message[] = [];
+  const breathe = breather();
+  for (const [index, input] of inputs.entries()) {
+    messages.push(await measureMessage(engine, readMessageInput(input, `message ${index + 1}`)));
+    await breathe();
+  }
+  return messages;
 }

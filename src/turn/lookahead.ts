@@ -1,6 +1,6 @@
 import { isDeepStrictEqual } from "node:util";
 import { keepAlive } from "../core/lifetime";
-import { following } from "../core/signals";
+import { following, untilAborted, withSignals } from "../core/signals";
 import type { HistoryView } from "./window/history-view";
 import { type SavedWindow, savedWindow } from "./window/policy";
 import { type Selection, type Setting, WindowSelector } from "./window/selector";
@@ -31,35 +31,42 @@ export class Lookahead {
     this.setting.engine.whenIdle(task, this.controller.signal);
   }
 
-  /** Resolves when the draft is evaluated, or a newer one has taken its place. */
-  prefill(draft: string): Promise<void> {
-    return keepAlive(this.#prepare(draft, false));
+  /** Resolves when the draft is evaluated, a newer one has taken its place, or `signal` is aborted. */
+  prefill(draft: string, signal?: AbortSignal): Promise<void> {
+    return keepAlive(this.#prepare(draft, false, signal));
   }
 
-  async #prepare(draft: string, background: boolean): Promise<void> {
-    const { controller, release } = following(this.controller.signal);
+  async #prepare(draft: string, background: boolean, callers?: AbortSignal): Promise<void> {
+    const { engine } = this.setting;
+    const { controller, release } = following(this.controller.signal, callers);
     const { signal } = controller;
     this.#draft?.abort(SUPERSEDED);
     this.#draft = controller;
     try {
-      this.#selection ??= this.#select(background);
-      const { request } = await this.#selection;
-      if (!signal.aborted)
-        await this.setting.engine.prepare(draft ? { ...request, draft } : request, { signal, background });
+      const { request } = await untilAborted(signal, () => this.#selected(background));
+      await engine.prepare(draft ? { ...request, draft } : request, { signal, background });
     } catch (error) {
-      this.#selection = undefined;
       if (!signal.aborted) throw error;
     } finally {
       release();
     }
   }
 
-  async #select(background: boolean): Promise<Selection> {
-    const { signal } = this.controller;
+  /** Chosen once, unless that fails. */
+  #selected(background: boolean): Promise<Selection> {
+    const signals = [this.controller.signal, this.setting.engine.disposal];
+    this.#selection ??= withSignals(signals, (signal) => this.#select(signal, background)).catch((error) => {
+      this.#selection = undefined;
+      throw error;
+    });
+    return this.#selection;
+  }
+
+  async #select(signal: AbortSignal, background: boolean): Promise<Selection> {
     const selector = new WindowSelector(this.setting, this.history, signal, { background });
     const selection = await selector.select(this.window, { maxTokens: this.history.at(-1)?.tokens });
     const next = savedWindow(selection.window, this.window.reported);
-    if (!signal.aborted && !isDeepStrictEqual(next, this.window)) await this.keep(next, signal);
+    if (!signal.aborted && !isDeepStrictEqual(next, this.window)) await this.keep(next, this.controller.signal);
     return selection;
   }
 }

@@ -1,4 +1,5 @@
 import type { ToolCall } from "../core/calls";
+import { hasCode } from "../core/errors";
 import type { Emit, ReplyEvent, StopReason, TokenLogprob, Usage } from "../core/generation";
 import { defer } from "../core/lifetime";
 import type { Message, Timings } from "../core/messages";
@@ -51,10 +52,17 @@ export class Reply<Value = undefined, Result = ReplyResult<Value>> implements Pr
       this.#events.push(event);
       this.#notify();
     };
-    this.#result = run(emit, this.#controller.signal).finally(() => {
-      this.#settled = true;
-      this.#notify();
-    });
+    const rethrow = (error: unknown): never => {
+      // Whoever aborts a reply need not wait for it, and must not get an unhandled rejection for that.
+      if (hasCode(error, "ABORTED")) this.#result.catch(() => {});
+      throw error;
+    };
+    this.#result = run(emit, this.#controller.signal)
+      .catch(rethrow)
+      .finally(() => {
+        this.#settled = true;
+        this.#notify();
+      });
   }
 
   /** Ends the reply where it is; it resolves with `stopReason: "aborted"`. */

@@ -1,9 +1,10 @@
 import type { GenerationHooks } from "../core/engine";
 import { hasCode } from "../core/errors";
-import { addUsage, type Emit, type Generation, type StopReason } from "../core/generation";
+import { addUsage, type Emit, emptyUsage, type Generation, type StopReason } from "../core/generation";
 import { type Message, type MessageInput, unansweredCalls } from "../core/messages";
-import { following } from "../core/signals";
+import { withGrace, withSignals } from "../core/signals";
 import { measureMessage, replyMessage, timingsOf } from "./counting";
+import { LongResults } from "./long-results";
 import { Lookahead, SUPERSEDED } from "./lookahead";
 import type { ReplyResult } from "./reply";
 import type { TurnOptions } from "./reply-options";
@@ -22,7 +23,7 @@ export interface TurnInput extends TurnOptions {
   /** What the turn adds before its reply. */
   inputs: readonly MessageInput[];
   /** The conversation that waits for the tools' handlers. Without it, every call ends the turn. */
-  waiter?: object;
+  waiter?: string;
   signal: AbortSignal;
   emit: Emit;
   /** `performance.now()` at the call. */
@@ -32,59 +33,68 @@ export interface TurnInput extends TurnOptions {
 export type TurnOutcome = { added: readonly Message[]; window: SavedWindow; result: ReplyResult<unknown> };
 
 /** One run of the model. */
-type Step = Generation & { message: Message; selection: Selection };
+type Step = Generation & { message: Message; selection: Omit<Selection, "request"> };
 
 /** Runs a turn for any caller: a reply, or a loop of calls and results that ends in one. It changes no history. */
-export function runTurn(setting: Setting, input: TurnInput): Promise<TurnOutcome> {
-  const { controller, release } = following(input.signal, input.generation.signal);
-  return new Turn(setting, { ...input, signal: controller.signal }).run().finally(release);
+export async function runTurn(setting: Setting, input: TurnInput): Promise<TurnOutcome> {
+  const { disposal } = setting.engine;
+  const outcome = await withSignals([input.signal, input.generation.signal, disposal], (signal) =>
+    withGrace(signal, "the application's code", new Turn(setting, { ...input, signal }).run()),
+  );
+  disposal?.throwIfAborted();
+  return outcome;
 }
 
 class Turn {
   readonly #added: Message[] = [];
   readonly #steps: Step[] = [];
+  readonly #results: LongResults;
 
   constructor(
     private readonly setting: Setting,
     private readonly input: TurnInput,
-  ) {}
+  ) {
+    this.#results = new LongResults(setting.engine);
+  }
 
   get #history(): HistoryView {
-    return viewWith(this.#added, this.input.history);
+    return this.#results.shownIn(viewWith(this.#added, this.input.history));
   }
 
   async run(): Promise<TurnOutcome> {
-    await this.#add(this.input.inputs);
+    for (const input of this.input.inputs) this.#added.push(await measureMessage(this.setting.engine, input));
     for (;;) {
       const step = await this.#stepThatFits();
+      this.#added.push(step.message);
+      this.#steps.push(step);
       await this.#runCalls(step);
       const stopReason = this.#reasonToStop(step);
       if (stopReason) return this.#outcome(step, stopReason);
     }
   }
 
-  async #add(inputs: readonly MessageInput[]): Promise<void> {
-    for (const input of inputs) this.#added.push(await measureMessage(this.setting.engine, input));
+  /** Tools have run even if their results are too long to show, so such a turn is kept, and the model is told. */
+  async #stepThatFits(): Promise<Step> {
+    const { signal, waiter } = this.input;
+    for (;;) {
+      try {
+        return await this.#step();
+      } catch (error) {
+        if (signal.aborted && error === signal.reason) return this.#emptyStep("aborted");
+        if (!hasCode(error, "CONTEXT_OVERFLOW") || waiter === undefined) throw error;
+        if (await this.#results.withholdLongest(this.#history)) continue;
+        // Results must be recorded, or their calls would wait for ever.
+        if (this.#history.at(-1)?.role === "tool") return this.#emptyStep("contextFull");
+        throw error;
+      }
+    }
   }
 
-  /** A handler has run even if its result is too long to show, so the turn is kept and the model is told. */
-  async #stepThatFits(): Promise<Step> {
-    try {
-      return await this.#step();
-    } catch (error) {
-      const results = this.#added.slice(this.input.inputs.length).filter(({ role }) => role === "tool");
-      const [longest] = results.sort((a, b) => b.tokens - a.tokens);
-      if (!hasCode(error, "CONTEXT_OVERFLOW") || longest === undefined) throw error;
-      const content = `Error: The result has ${longest.tokens} tokens, too many to show`;
-      const notice = await measureMessage(this.setting.engine, {
-        role: "tool",
-        toolCallId: longest.toolCallId,
-        content,
-      });
-      if (notice.tokens >= longest.tokens) throw error;
-      this.#added[this.#added.indexOf(longest)] = notice;
-      return this.#stepThatFits();
-    }
+  async #emptyStep(stopReason: StopReason): Promise<Step> {
+    const reply = { text: "", stopReason, usage: emptyUsage() };
+    const message = await replyMessage(this.setting.engine, reply, timingsOf([], this.input.startedAt));
+    const window = this.#steps.at(-1)?.selection.window ?? this.input.window;
+    return { ...reply, message, selection: { history: this.#history, window, tokens: 0 } };
   }
 
   async #step(): Promise<Step> {
@@ -100,15 +110,15 @@ class Turn {
     const window = previous?.selection.window ?? this.input.window;
     let selection = await selector.select(window, { reserved, maxTokens: options.maxTokens });
     const shorten: GenerationHooks["shorten"] = async (replyTokens) => {
-      const shorter = await selector.shorten(selection, replyTokens);
+      const shorter = await selector.shorten(selection, replyTokens).catch((error) => {
+        if (!signal.aborted) throw error;
+        return undefined;
+      });
       selection = shorter ?? selection;
       return shorter?.request;
     };
     const reply = await engine.generate(selection.request, options, { onEvent: emit, shorten });
-    const step = { ...reply, selection, message: await replyMessage(engine, reply, timingsOf([reply], startedAt)) };
-    this.#added.push(step.message);
-    this.#steps.push(step);
-    return step;
+    return { ...reply, selection, message: await replyMessage(engine, reply, timingsOf([reply], startedAt)) };
   }
 
   async #runCalls({ toolCalls, selection }: Step): Promise<void> {
@@ -123,7 +133,7 @@ class Turn {
       Promise.all(toolCalls.map((call) => runCall(tools, { call, signal, owner }, emit))),
     );
     lookahead.controller.abort(SUPERSEDED);
-    await this.#add(results.flat());
+    for (const result of results.flat()) this.#added.push(await this.#results.measure(result));
   }
 
   /** Undefined if every call has its result, and the model goes on. */
@@ -153,6 +163,10 @@ class Turn {
       },
       message,
     };
-    return { added: this.#added, window: savedWindow(selection.window, selection.window.start), result };
+    // The application's own answers are kept whole; a handler's result is kept as the model saw it.
+    const added = this.#added.map((each, index) =>
+      index < this.input.inputs.length ? each : this.#results.shown(each),
+    );
+    return { added, window: savedWindow(selection.window, selection.window.start), result };
   }
 }

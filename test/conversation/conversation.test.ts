@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
-import { Conversation } from "../../src";
+import { Conversation, memoryStore, toOpenAIMessages } from "../../src";
+import { scriptedEngine } from "../../src/testing";
 import { failsWith, openEngine, short, tinyEngine } from "../support/engines";
 import { REAL_MODEL } from "../support/real-model";
 
@@ -151,4 +152,19 @@ test("bad input is named, and leaves the history alone", async () => {
   for (const [call, message] of calls) await expect(call()).rejects.toEqual(failsWith("INVALID_ARGUMENT", message));
   expect(() => new Conversation(Promise.resolve(engine))).toThrow(failsWith("INVALID_ARGUMENT", /await/));
   expect(chat.messages).toEqual([]);
+});
+
+test("wrong values for from, toOpenAIMessages and countTokens are named", async () => {
+  const engine = await tinyEngine();
+  const calls = [
+    [() => Conversation.create(engine, { store: memoryStore(), from: {} }), /from/],
+    [() => Conversation.create(engine, { store: memoryStore(), from: null }), /from/],
+    [() => toOpenAIMessages(undefined), /conversation/],
+    [() => toOpenAIMessages({}), /messages/],
+    [() => toOpenAIMessages({ messages: [null] }), /message 1/],
+    [() => engine.countTokens(5), /text/],
+    [() => scriptedEngine([]).countTokens(undefined), /text/],
+  ];
+  for (const [call, cause] of calls)
+    await expect(async () => call()).rejects.toEqual(failsWith("INVALID_ARGUMENT", cause));
 });

@@ -86,13 +86,14 @@ test("a damaged segment or another model's is not used, and damage heals", async
   const { turn } = await restartable({ dir });
   await turn("one");
   expect((await turn("two", { seed: 2 })).usage.cachedTokens).toBe(0);
-  for (const path of files(dir)) writeFileSync(path, readFileSync(path).fill(7, 2000, 2001));
+  for (const path of files(dir).filter((each) => statSync(each).size > 2000))
+    writeFileSync(path, readFileSync(path).fill(7, 2000, 2001));
   const cold = await turn("three");
   expect(cold.usage.cachedTokens).toBe(0);
   expect((await turn("four")).usage.cachedTokens).toBe(length(cold));
 });
 
-test("deleting a conversation leaves only the shared system prompt; the budget holds; other files stay", async () => {
+test("deleting a conversation frees its space; the budget holds; other files stay", async () => {
   const dir = temporaryFolder();
   writeFileSync(join(dir, "notes.txt"), "mine");
   const { location, turn } = await restartable({ dir });
@@ -101,7 +102,7 @@ test("deleting a conversation leaves only the shared system prompt; the budget h
   const before = bytesIn(dir);
   await Conversation.delete(engine, location);
   expect(before - bytesIn(dir)).toBeGreaterThan(200 * 512);
-  expect(readdirSync(dir)).toHaveLength(2);
+  expect(readdirSync(dir)).toEqual(["notes.txt"]);
   for (let seed = 0; seed < 12; seed++) {
     await new Conversation(engine).send(words(200, seed), short);
     await engine.idle();
@@ -190,11 +191,9 @@ test.runIf(postgres && s3)(
       expect(reply.usage.cachedTokens).toBeGreaterThan(length(previous));
       previous = reply;
     }
-    const folders = async () =>
-      new Set((await blobs.list(undefined, undefined)).map(({ key }) => key.slice(0, 32))).size;
-    expect(await folders()).toBe(2);
+    expect(await blobs.list(undefined, undefined)).not.toEqual([]);
     await Conversation.delete(engine, location);
-    expect(await folders()).toBe(1);
+    expect(await blobs.list(undefined, undefined)).toEqual([]);
   },
 );
 

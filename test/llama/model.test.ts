@@ -1,3 +1,4 @@
+import { spawnSync } from "node:child_process";
 import { mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { GGUFValueType } from "@huggingface/gguf";
@@ -5,9 +6,9 @@ import { expect, test } from "vitest";
 import { Conversation, loadEngine } from "../../src";
 import { Model } from "../../src/llama";
 import { cgroupCpuQuota } from "../../src/llama/threads";
-import { count, writeGguf } from "../../src/models/convert/gguf-writer";
+import { count, real, writeGguf } from "../../src/models/convert/gguf-writer";
 import { failsWith, openEngine, short, temporaryFolder, tinyEngine } from "../support/engines";
-import { runScript } from "../support/processes";
+import { root, runScript } from "../support/processes";
 import { describeRandomModel, randomModel } from "../support/random-model";
 
 test("reports metadata, progress and its log", async () => {
@@ -107,4 +108,29 @@ test.each([
     writeFileSync(join(root, path), content);
   }
   expect(cgroupCpuQuota(root)).toBe(expected);
+});
+
+test("a damaged model, template or pool size gets an error that names the cause", async () => {
+  const metadata = { "llama.attention.layer_norm_rms_epsilon": real(-1e-9) };
+  await expect(tinyEngine({}, { metadata })).rejects.toEqual(failsWith("INVALID_MODEL", /epsilon.*negative/));
+  await expect(tinyEngine({ chatTemplate: "{% for %}" })).rejects.toEqual(
+    failsWith("TEMPLATE_ERROR", /not valid Jinja/),
+  );
+
+  const bytes = readFileSync(await randomModel());
+  const path = join(temporaryFolder(), "nan.gguf");
+  writeFileSync(path, bytes.fill(0xff, bytes.length - 4096));
+  const chat = new Conversation(await openEngine(path));
+  await expect(chat.send("hi")).rejects.toEqual(failsWith("INVALID_MODEL", /NaN/));
+});
+
+test.runIf(process.platform === "linux")("a pool too large to allocate is OUT_OF_MEMORY", async () => {
+  const script = `require("kvchat").loadEngine(process.argv[1], { poolSize: 4e6, threads: 1 }).catch((error) => console.log(error.code, error.message))`;
+  const path = await randomModel({ shape: { layers: 8, kvHeads: 2 } });
+  const { stdout } = spawnSync(
+    "bash",
+    ["-c", 'ulimit -d 4000000; exec "$0" -e "$1" "$2"', process.execPath, script, path],
+    { cwd: root },
+  );
+  expect(String(stdout)).toMatch(/^OUT_OF_MEMORY .*poolSize/);
 });

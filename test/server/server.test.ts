@@ -4,31 +4,15 @@ import { request } from "node:http";
 import OpenAI from "openai";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { memoryStore, truncateHead } from "../../src";
-import { startServer } from "../../src/server/server";
 import { cli } from "../support/processes";
 import { words } from "../support/random";
 import { randomModel } from "../support/random-model";
-import { CALL, scriptedModel } from "../support/scripted-model";
+import { CALL } from "../support/scripted-model";
+import { model, serve } from "../support/serve";
 
-const model = "tiny";
 const hello = [{ role: "user", content: "hello" }];
 const endless = { model, messages: hello, logit_bias: { 2048: -100, 2049: -100 }, reasoning_effort: "none" };
 const weather = { name: "weather", parameters: { type: "object", properties: { city: { type: "string" } } } };
-
-async function serve(engineOptions = {}, apiKeys = [], more = {}) {
-  const scripted = await scriptedModel(engineOptions);
-  const server = await startServer(scripted.engine, {
-    host: "127.0.0.1",
-    port: 0,
-    apiKeys,
-    modelName: model,
-    store: memoryStore(),
-    ...more,
-  });
-  onTestFinished(() => server.drain());
-  const clientFor = (apiKey) => new OpenAI({ baseURL: `${server.url}/v1`, apiKey, maxRetries: 0 });
-  return { ...scripted, url: server.url, client: clientFor("none"), clientFor };
-}
 
 test("chat completions reuse the cache, and report it here and in the metrics", async () => {
   const { client, say, url } = await serve({ chatTemplate: "chatml" });
@@ -42,6 +26,7 @@ test("chat completions reuse the cache, and report it here and in the metrics", 
   const { usage, choices } = await client.chat.completions.create({
     ...endless,
     messages,
+    user: "x",
     max_tokens: 2,
     logprobs: true,
     top_logprobs: 2,
@@ -199,7 +184,7 @@ test("a chain of responses passes the window warm, branches, stores no copies, a
     expect(usage.input_tokens - usage.input_tokens_details.cached_tokens).toBeLessThan(40);
   expect(chain.at(-1).omitted_messages).toBeGreaterThan(90);
   const written = JSON.stringify(append.mock.calls);
-  expect([30, 45].map((turn) => written.split(`#${turn}#`).length - 1)).toEqual([2, 2]);
+  expect([30, 45].map((turn) => written.split(`#${turn}#`).length - 1)).toEqual([1, 1]);
 
   const marks = () => engine.tokenizer.decode(watch.draws.at(-1).tokens).match(/#\w+#/g).slice(-3);
   await next(await next(chain[40], "#branch#"), "#leaf#");
@@ -207,7 +192,7 @@ test("a chain of responses passes the window warm, branches, stores no copies, a
   await next(chain.at(-1), "#trunk#");
   expect(marks()).toEqual(["#58#", "#59#", "#trunk#"]);
   await Promise.all([1, 2, 3].map(() => next(chain.at(-1), "again")));
-  expect(JSON.stringify(append.mock.calls).split("#30#")).toHaveLength(3);
+  expect(JSON.stringify(append.mock.calls).split("#30#")).toHaveLength(2);
 
   const ids = async () => (await store.list({ limit: 1000 })).conversations.map(({ id }) => id);
   await Promise.all((await ids()).filter((id) => id.startsWith("resp_")).map((id) => client.responses.delete(id)));

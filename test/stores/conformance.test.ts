@@ -2,7 +2,7 @@ import { describe, expect, onTestFinished, test } from "vitest";
 import { memoryStore } from "../../src";
 import { storeConformance } from "../../src/testing";
 import { temporaryFolder } from "../support/engines";
-import { storeKinds } from "../support/stores";
+import { fourMethods, storeKinds } from "../support/stores";
 
 for (const { name: kind, available, open } of storeKinds) {
   describe.runIf(available)(`the ${kind} store`, () => {
@@ -10,6 +10,10 @@ for (const { name: kind, available, open } of storeKinds) {
       test(name, run);
   });
 }
+
+describe("a store with only the four methods that it must have", () => {
+  for (const { name, run } of storeConformance(() => fourMethods(memoryStore()), { expiry: false })) test(name, run);
+});
 
 test("the suite fails a store that ignores owners", async () => {
   const careless = () => {

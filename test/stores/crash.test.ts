@@ -1,7 +1,8 @@
 import { spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
-import { readdirSync } from "node:fs";
+import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
+import { text } from "node:stream/consumers";
 import { setTimeout } from "node:timers/promises";
 import { expect, test } from "vitest";
 import { Conversation, fileStore } from "../../src";
@@ -9,6 +10,7 @@ import { scriptedEngine } from "../../src/testing";
 import { temporaryFolder } from "../support/engines";
 import { root } from "../support/processes";
 import { seeded } from "../support/random";
+import { filesUnder } from "../support/remains";
 
 const engine = scriptedEngine([]);
 
@@ -73,5 +75,46 @@ test.runIf(process.platform !== "win32").each([30, 36, 47])(
     const chat = await Conversation.open(engine, location);
     await chat.append({ role: "user", content: "room again" });
     expect((await Conversation.open(engine, location)).messages).toHaveLength(lastCount(stdout, "appended") + 1);
+  },
+);
+
+test.each([
+  ["file", (folder) => require("kvchat").fileStore(folder)],
+  ["SQLite", (folder) => require("kvchat/sqlite").sqliteStore(new (require("better-sqlite3"))(`${folder}/db`))],
+])(
+  "40 kills while a log in the %s store is rewritten leave the old one or the new, and delete leaves nothing",
+  async (_name, storeIn) => {
+    const [folder, random] = [temporaryFolder(), seeded(1)];
+    const location = { store: storeIn(folder), id: "c1" };
+    const numbered = (n) => ({ role: "user", content: `${n} SECRET${"-".repeat(9000)}` });
+    await (await Conversation.create(engine, { ...location, system: "s" })).append([0, 1, 2].map(numbered));
+    const script = `const kvchat = require("kvchat"); (async () => {
+    const chat = await kvchat.Conversation.open(require("kvchat/testing").scriptedEngine([]), { store: (${storeIn})(${JSON.stringify(folder)}), id: "c1" });
+    for (;;) {
+      if (chat.messages.length === 3) await chat.append((${numbered})(Number.parseInt(chat.messages[2].content) + 1));
+      await chat.erase(chat.messages[0].id);
+      require("node:fs").writeSync(1, "first " + Number.parseInt(chat.messages[0].content) + "\\n");
+    } })()`;
+    for (let kill = 0; kill < 40; kill++) {
+      const child = spawn(process.execPath, ["-e", script], { cwd: root });
+      const output = text(
+        child.stdout.compose(async function* (chunks) {
+          for await (const chunk of chunks) {
+            setTimeout(random() * 15).then(() => child.kill("SIGKILL"));
+            yield chunk;
+          }
+        }),
+      );
+      expect(await once(child, "close")).toEqual([null, "SIGKILL"]);
+      const { system, messages } = await Conversation.open(engine, location);
+      const [first, ...rest] = messages.map(({ content }) => Number.parseInt(content, 10));
+      expect([system, first - lastCount(await output, "first"), rest.slice(0, 2)]).toEqual([
+        "s",
+        expect.toBeOneOf([0, 1]),
+        [first + 1, first + 2],
+      ]);
+    }
+    await Conversation.delete(engine, location);
+    expect(filesUnder(folder).filter((path) => readFileSync(path).includes("SECRET"))).toEqual([]);
   },
 );

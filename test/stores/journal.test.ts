@@ -131,6 +131,22 @@ test("processes that append at once lose no turn", async () => {
     expect(all.filter((text) => text[0] === name)).toEqual(Array.from({ length: 100 }, (_, n) => name + n));
 });
 
+test("processes that erase and append at once lose nothing, and bring nothing back", async () => {
+  const { folder, open } = await storedFile(0);
+  const writer = (name) =>
+    runScript(`const engine = require("kvchat/testing").scriptedEngine([]);
+      const chat = await kvchat.Conversation.open(engine, { store: kvchat.fileStore(${JSON.stringify(folder)}), id: "c1" });
+      const retrying = (call) => call().catch((error) => error.code === "CONFLICT" ? chat.reload().then(() => retrying(call)) : Promise.reject(error));
+      for (let n = 0; n < 40; n++) {
+        const [doomed] = await retrying(() => chat.append(["doomed", "${name}" + n].map((content) => ({ role: "user", content }))));
+        await retrying(() => chat.erase(doomed.id));
+      }`);
+  expect((await Promise.all(["a", "b", "c"].map(writer))).map(({ stderr }) => stderr)).toEqual(["", "", ""]);
+  const expected = [..."abc"].flatMap((name) => Array.from({ length: 40 }, (_, n) => name + n));
+  expect(contents(await open()).sort()).toEqual(expected.sort());
+  expect(readdirSync(join(folder, "staged"))).toEqual([]);
+});
+
 test("a log of format version 1 opens whole", async () => {
   const folder = temporaryFolder();
   cpSync(join(__dirname, "../fixtures/file-store-v1"), folder, { recursive: true });

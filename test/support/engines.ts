@@ -11,7 +11,7 @@ export const MEMORY_KINDS = [
   ["sliding", "gemma3"],
   ["hybrid", "lfm2"],
   ["hybrid", "qwen35"],
-  ["indivisible", "qwen4exp"],
+  ["hybrid", "qwen4exp"],
   ["recurrent", "mamba"],
 ] as const;
 

@@ -10,8 +10,12 @@ import { uniqueName } from "./services";
 export interface StoreKind {
   name: string;
   available: boolean;
-  /** Makes an empty store, and hands `onDone` whatever must be closed. */
-  open(options: StoreOptions, folder: string, onDone: (close: () => unknown) => void): Promise<Store>;
+  /** Makes an empty store, and hands `onDone` whatever must be closed. One on a server can `dump` all that it holds. */
+  open(
+    options: StoreOptions,
+    folder: string,
+    onDone: (close: () => unknown) => void,
+  ): Promise<Store & { dump?(): Promise<string> }>;
 }
 
 const { KVCHAT_TEST_POSTGRES: postgres, KVCHAT_TEST_REDIS: redis } = process.env;
@@ -21,6 +25,11 @@ export function openSqlite(path: string): SqliteDatabase & { close(): void } {
   return new (Database as { DatabaseSync: new (path: string) => SqliteDatabase & { close(): void } }).DatabaseSync(
     path,
   );
+}
+
+/** As an application's own store may be. */
+export function fourMethods({ append, read, list, delete: remove }: Store): Store {
+  return { append, read, list, delete: remove };
 }
 
 export const storeKinds: StoreKind[] = [
@@ -41,7 +50,9 @@ export const storeKinds: StoreKind[] = [
     async open(options, _folder, onDone) {
       const pool = new Pool({ connectionString: postgres });
       onDone(() => pool.end());
-      return postgresStore(pool, { ...options, tablePrefix: uniqueName() });
+      const tablePrefix = uniqueName();
+      const dump = async (): Promise<string> => JSON.stringify((await pool.query(`TABLE ${tablePrefix}_records`)).rows);
+      return { ...postgresStore(pool, { ...options, tablePrefix }), dump };
     },
   },
   {
@@ -50,7 +61,13 @@ export const storeKinds: StoreKind[] = [
     async open(options, _folder, onDone) {
       const client = await createClient({ url: redis }).connect();
       onDone(() => client.close());
-      return redisStore(client, { ...options, keyPrefix: uniqueName() });
+      const keyPrefix = uniqueName();
+      const logs = (keys: string[]): string[] => keys.filter((key) => /:\w{32}$/.test(key));
+      const dump = async (): Promise<string> =>
+        JSON.stringify(
+          await Promise.all(logs(await client.keys(`${keyPrefix}*`)).map((key) => client.lRange(key, 0, -1))),
+        );
+      return { ...redisStore(client, { ...options, keyPrefix }), dump };
     },
   },
 ];

@@ -5,6 +5,7 @@ import { scriptedEngine } from "../../src/testing";
 import { complete } from "../../src/turn/whole-history/complete";
 import { expectColdEqual, MEMORY_KINDS, short, temporaryFolder, tinyEngine, watchDecodes } from "../support/engines";
 import { words } from "../support/random";
+import { filesUnder } from "../support/remains";
 import { scriptedModel } from "../support/scripted-model";
 
 const system = "Be brief.";
@@ -48,7 +49,7 @@ test.each([
     return (text) => chat.send(text, short);
   });
   const turns = await run((engine, window) => {
-    const { send } = client({ window });
+    const { send } = client({ window, owner: "u" });
     return (text) => send(engine, text);
   });
   expect(turns.slice(0, 15)).toEqual(expected.slice(0, 15));
@@ -247,5 +248,7 @@ test("a shared folder keeps only a share of the budget for other chats", async (
     await engine.idle();
   }
   expect(engine.stats().blobs.writtenBytes).toBeGreaterThan(4e6);
-  expect(readdirSync(dir, { recursive: true }).length).toSatisfy((count) => count > 10 && count < 30);
+  expect(filesUnder(dir).filter((path) => !/-(links|member)-/.test(path)).length).toSatisfy(
+    (count) => count > 10 && count < 30,
+  );
 });

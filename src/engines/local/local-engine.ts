@@ -1,4 +1,6 @@
+import { Alarm } from "../../core/alarm";
 import { expectString } from "../../core/checks";
+import { isVoid } from "../../core/claims";
 import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, Snapshots } from "../../core/engine";
 import { contextOverflow } from "../../core/errors";
 import type { Emit } from "../../core/generation";
@@ -19,6 +21,8 @@ import { TokenText } from "../../llama/token-text";
 import { Tokenizer } from "../../llama/tokenizer";
 import { type FormattedPrompt, PromptBuilder } from "../../prompt/builder";
 import { countIfHopeless, countPlain } from "../../prompt/long-text";
+import type { Prompt } from "../../prompt/prompt";
+import { reusableLength } from "../../prompt/prompt";
 import { cellsOf } from "../../prompt/spans";
 import type { HitCounts } from "../../scheduler/admission";
 import { Job, type JobEnd } from "../../scheduler/job";
@@ -68,6 +72,7 @@ export class LocalEngine extends BaseEngine implements Engine {
   readonly #cache: PrefixCache;
   readonly #scheduler: Scheduler;
   readonly #waitingRoom: WaitingRoom;
+  readonly #expiry = new Alarm(() => this.#purge().catch(() => {}));
   #usage = emptyUsage();
   #liveBytes = 0;
 
@@ -108,7 +113,6 @@ export class LocalEngine extends BaseEngine implements Engine {
   }
 
   async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
-    this.blobs?.allowWrites(request);
     const turn = this.#waitingRoom.admit(request.owner, options.signal, async (place) => {
       await this.refuseIfHopeless(request);
       const onEvent: Emit = (event) => {
@@ -124,13 +128,22 @@ export class LocalEngine extends BaseEngine implements Engine {
   }
 
   async prepare(request: PromptRequest, { signal, background }: PrepareOptions): Promise<void> {
-    if (await this.#countIfHopeless(request)) return;
+    if (isVoid(request.claim) || (await this.#countIfHopeless(request))) return;
     // The last word's tokens change as it is typed, and this memory cannot take a token back.
     const wholeWords = request.draft?.slice(0, Math.max(0, request.draft.lastIndexOf(" "))).trimEnd();
     const draft = this.#cache.memory.needsCheckpoints ? wholeWords : request.draft;
     const { prompt } = await this.#build(draft === request.draft ? request : { ...request, draft });
     if (cellsOf(prompt) >= this.contextSize || signal.aborted) return;
-    await this.#run(request, new Job(prompt, request.owner, background), signal);
+    const tokens = prompt.tokens.subarray(0, reusableLength(prompt, prompt.tokens.length));
+    if (tokens.length > 0) await this.#run(request, new Job({ ...prompt, tokens }, request.owner, background), signal);
+  }
+
+  async eraseKv(holders: readonly string[], kept?: PromptRequest): Promise<void> {
+    // Keeping the rest warm is optional, as when the template refuses it.
+    const prompt = kept && (await this.#buildIfItFits(kept).catch(() => undefined));
+    await this.#purge(prompt);
+    await this.blobs?.erase(holders);
+    if (kept && prompt && !this.disposal.aborted) this.blobs?.store(kept, prompt);
   }
 
   /** While the engine is busy, `bytes.live` is as of the previous call. */
@@ -154,10 +167,11 @@ export class LocalEngine extends BaseEngine implements Engine {
   }
 
   protected work(): { computing: Pending[]; writing: Pending } {
-    return { computing: [...this.turns, this.#scheduler.loop], writing: this.blobs?.writes.tail };
+    return { computing: [...this.turns, this.#scheduler.loop], writing: this.blobs?.writing };
   }
 
   protected async release(): Promise<void> {
+    this.#expiry.clear();
     await this.#scheduler.stop(this.closing.signal.reason);
     await this.blobs?.close();
     await settled(() => [this.#scheduler.loop]);
@@ -172,10 +186,24 @@ export class LocalEngine extends BaseEngine implements Engine {
       await blobs?.load(request, job.known, held, this.#scheduler.pacer.estimate(job.length - held), signal);
     }
     this.closing.signal.throwIfAborted();
-    const end = await this.#scheduler.run(job, signal);
+    const end = await this.#scheduler.run(job, signal).finally(() => {
+      // An erasure leaves a running job its cells, so they go now.
+      if (!this.disposal.aborted) this.#expiry.set(request.claim?.expiresAt);
+      return isVoid(request.claim) && this.#purge();
+    });
     // A draft is not yet part of the conversation, and may never be.
     if (!request.draft && job.evaluatedTokens > 0) blobs?.store(request, job.known);
     return end;
+  }
+
+  async #purge(kept?: Prompt): Promise<void> {
+    if (this.disposal.aborted) return;
+    const expiresAt = await this.#scheduler.purge(kept);
+    if (!this.disposal.aborted) this.#expiry.set(expiresAt);
+  }
+
+  async #buildIfItFits(request: PromptRequest): Promise<Prompt | undefined> {
+    return (await this.#countIfHopeless(request)) ? undefined : (await this.#build(request)).prompt;
   }
 
   #build(request: PromptRequest): Promise<FormattedPrompt> {

@@ -55,7 +55,7 @@ export async function generateLocally(
       const shorter = end === "outOfRoom" ? await hooks.shorten?.(writer.tokens.length) : undefined;
       if (shorter) current = (await parts.build(shorter)).prompt;
       if (shorter && cellsOf(current) + writer.tokens.length < contextSize) continue;
-      return { ...writer.finish(end === "cancelled" ? "aborted" : "contextFull"), usage };
+      return { ...writer.finish(end === "cancelled" || options.signal?.aborted ? "aborted" : "contextFull"), usage };
     }
   } finally {
     sampler.dispose();

@@ -1,3 +1,4 @@
+import { isVoid } from "../../core/claims";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
 import type { Fingerprint, SavedKv } from "../../core/saved-kv";
@@ -5,9 +6,10 @@ import type { Prompt } from "../../prompt/prompt";
 import { frameKv, frameSections, readKv, SectionReader } from "../format";
 import type { Holdings } from "../transfer";
 import type { BlobInfo, BlobStore } from "./blob-store";
-import { Budget, deleteBlobs } from "./budget";
+import { Budget } from "./budget";
 import { type BlobStats, countFailure } from "./deadlines";
-import { BlobNames, folderOf, noteKey } from "./names";
+import { isLink, link } from "./links";
+import { BlobNames, deleteBlobs, folderOf, noteKey, shareOf, untagged } from "./names";
 
 /** Reads and writes one model's segments, checkpoints and notes as blobs. */
 export class BlobFiles {
@@ -25,7 +27,7 @@ export class BlobFiles {
 
   /** What the store has of the prompt past its first `held` tokens. */
   async read(home: Home, prompt: Prompt, held: number, signal: AbortSignal): Promise<Omit<SavedKv, "fingerprint">> {
-    const names = new BlobNames(this.#model, prompt, folderOf(home));
+    const names = new BlobNames(this.#model, prompt, home);
     const previous = folderOf({ ...home, cacheKey: home.previousCacheKey ?? home.cacheKey });
     const keys = names.choose(await this.#list([names.headFolder, names.ownFolder, previous], signal), held);
     const found = await Promise.all(keys.map((key) => this.#get(key, readKv, signal)));
@@ -35,22 +37,27 @@ export class BlobFiles {
 
   /** Writes what the store lacks, and deletes blobs that the conversation has moved on from. */
   async write(home: Home, prompt: Prompt, { segments, checkpoints }: Holdings, signal: AbortSignal): Promise<void> {
-    const names = new BlobNames(this.#model, prompt, folderOf(home));
+    const names = new BlobNames(this.#model, prompt, home);
     const listed = await this.#list([names.headFolder, names.ownFolder], signal);
-    const others = new Map(listed.map((blob) => [blob.key, blob]));
+    const share = shareOf(home);
+    const headFolder = names.headFolder === names.ownFolder ? undefined : names.headFolder;
+    await this.#link(home, { headFolder, listed }, signal);
+    const others = new Map(listed.filter((blob) => !isLink(blob)).map((blob) => [untagged(blob.key), blob]));
     let bytes = 0;
     const put = async (key: string, read: () => Promise<Partial<SavedKv>>): Promise<void> => {
       bytes += others.get(key)?.bytes ?? 0;
       if (others.delete(key) || bytes > this.store.maxBytes) return;
       const parts = await frameKv({ fingerprint: this.fingerprint, segments: [], checkpoints: [], ...(await read()) });
       bytes += sizeOf(parts);
-      if (bytes <= this.store.maxBytes) await this.#put(key, parts, signal);
+      if (bytes <= this.store.maxBytes)
+        await this.#put(home, key.startsWith(share.folder) ? key + share.tag : key, parts, signal);
     };
     for (const { start, end, read } of segments)
       await put(names.keyOf(start, end), async () => ({ segments: [await read()] }));
     for (const each of checkpoints)
       await put(names.keyOf(each.length, each.length), async () => ({ checkpoints: [each] }));
 
+    if (isVoid(home.claim)) return;
     const unused = [...others.values()].filter(({ key }) => key.startsWith(names.ownFolder));
     const reach = segments.at(-1)?.end ?? 0;
     // Blobs past our end may be a later turn's, from another process.
@@ -68,11 +75,14 @@ export class BlobFiles {
   }
 
   async writeNote(home: Home, name: string, note: unknown, signal: AbortSignal): Promise<void> {
-    await this.#put(noteKey(folderOf(home), this.#model, name), await frameSections(note), signal);
+    if (home.claim?.holders.length)
+      await this.#link(home, { listed: await this.#list([folderOf(home)], signal) }, signal);
+    await this.#put(home, noteKey(folderOf(home), this.#model, name), await frameSections(note), signal);
   }
 
-  async erase(home: Home, signal: AbortSignal): Promise<void> {
-    await deleteBlobs(this.store, await this.store.list(folderOf(home), signal), signal);
+  async #link(home: Home, found: { headFolder?: string; listed: BlobInfo[] }, signal: AbortSignal): Promise<void> {
+    if (!isVoid(home.claim))
+      this.#budget.spend(await link(this.store, shareOf(home), { ...found, claim: home.claim }, signal));
   }
 
   async #list(folders: readonly string[], signal: AbortSignal): Promise<BlobInfo[]> {
@@ -91,8 +101,11 @@ export class BlobFiles {
     return parse(reader).catch(async () => void (await deleteBlobs(this.store, [{ key }], signal)));
   }
 
-  async #put(key: string, parts: readonly Uint8Array[], signal: AbortSignal): Promise<void> {
+  async #put({ claim }: Home, key: string, parts: readonly Uint8Array[], signal: AbortSignal): Promise<void> {
+    if (isVoid(claim)) return;
     await this.store.put(key, parts, signal);
+    // The erasure may have stopped waiting for this write, whose own time may be up too.
+    if (isVoid(claim)) return this.store.delete([key], new AbortController().signal);
     this.counts.writtenBytes += sizeOf(parts);
     this.#budget.spend(sizeOf(parts));
   }

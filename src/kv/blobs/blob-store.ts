@@ -9,8 +9,8 @@ export interface BlobInfo {
 export interface BlobStore {
   /** The budget; the folders written to longest ago are deleted to keep it. */
   readonly maxBytes: number;
-  /** One folder's blobs, or all. */
-  list(folder: string | undefined, signal: AbortSignal): Promise<BlobInfo[]>;
+  /** One folder's blobs, or all. It may stop once it has `enough`. */
+  list(folder: string | undefined, signal: AbortSignal, enough?: number): Promise<BlobInfo[]>;
   get(key: string, signal: AbortSignal): Promise<Uint8Array>;
   /** Readers must see the whole blob or none of it. */
   put(key: string, parts: readonly Uint8Array[], signal: AbortSignal): Promise<void>;

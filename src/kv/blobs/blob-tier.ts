@@ -1,7 +1,8 @@
+import { Alarm } from "../../core/alarm";
+import { type Claim, isVoid } from "../../core/claims";
 import type { Blobs, Home } from "../../core/engine";
 import { rethrowAs } from "../../core/errors";
-import { settled } from "../../core/lifetime";
-import { Lru } from "../../core/lru";
+import { type Pending, settled } from "../../core/lifetime";
 import type { Fingerprint } from "../../core/saved-kv";
 import { Serial } from "../../core/serial";
 import { untilAborted } from "../../core/signals";
@@ -10,26 +11,33 @@ import type { Transfer } from "../transfer";
 import { BlobFiles } from "./blob-files";
 import type { BlobStore } from "./blob-store";
 import { type BlobStats, Deadlines } from "./deadlines";
+import { eraseHolder, expireShares } from "./links";
 import { folderOf } from "./names";
 
 const WRITE_TIMEOUT_MS = 30_000;
 const READ_TIMEOUT_MS = { min: 250, max: 30_000, note: 1000 };
 const CLOSE_TIMEOUT_MS = 5000;
+/** Erasing has no limit as a whole, since an owner may have any number of blobs. */
+const ERASING_CALL_TIMEOUT_MS = 5000;
+const SWEEP_DELAY_MS = { first: 250, afterFailure: 60_000 };
 const MAX_PENDING_WRITES = 256;
 /** Each holds a whole conversation's KV state in memory. */
 const CONCURRENT_READS = 4;
-const MAX_DELETED = 10_000;
+
+type Write = { claim: Claim | undefined; run(signal: AbortSignal): Promise<void> };
 
 /** The tier on disk or S3: read before a turn, and written after it. A slow or dead store costs time, never a turn. */
 export class BlobTier implements Blobs {
   readonly stats: BlobStats = { readBytes: 0, writtenBytes: 0, failures: 0, lastFailure: undefined, skipped: 0 };
   readonly #deadlines = new Deadlines(this.stats);
   readonly #files: BlobFiles;
+  readonly #erasingStore: BlobStore;
   /** A newer write takes the place of a waiting one with the same key. */
-  readonly #pending = new Map<unknown, (signal: AbortSignal) => Promise<void>>();
-  /** Folders that work begun before their deletion must not write again. */
-  readonly #deleted = new Lru<string, true>(MAX_DELETED);
-  readonly writes = new Serial();
+  readonly #pending = new Map<unknown, Write>();
+  #current: { claim: Claim | undefined; done: Promise<void> } | undefined;
+  readonly #writes = new Serial();
+  readonly #sweeps = new Serial();
+  readonly #expiry = new Alarm(() => this.#sweeps.run(() => this.#sweep()));
   readonly #reads = Array.from({ length: CONCURRENT_READS }, () => new Serial());
 
   constructor(
@@ -38,6 +46,13 @@ export class BlobTier implements Blobs {
     private readonly transfer: Transfer,
   ) {
     this.#files = new BlobFiles(store, fingerprint, this.stats);
+    this.#erasingStore = this.#deadlines.forEachCall(store, ERASING_CALL_TIMEOUT_MS);
+    // What earlier processes wrote may have expired since.
+    this.#expiry.set(Date.now() + SWEEP_DELAY_MS.first);
+  }
+
+  get writing(): Pending {
+    return this.#writes.tail ?? this.#sweeps.tail;
   }
 
   /** Brings what the store has past `held` tokens into the cache, unless that takes over `patience` milliseconds. */
@@ -52,8 +67,8 @@ export class BlobTier implements Blobs {
     await untilAborted(signal, () => lane.run(read)).catch(() => {});
   }
 
-  store({ owner, cacheKey, previousCacheKey }: Home, prompt: Prompt): void {
-    const home = { owner, cacheKey, previousCacheKey };
+  store({ owner, scope, isSealed, claim, cacheKey, previousCacheKey }: Home, prompt: Prompt): void {
+    const home = { owner, scope, isSealed, claim, cacheKey, previousCacheKey };
     // Chats that share a folder must not displace each other's writes.
     this.#enqueue(home, previousCacheKey === undefined ? folderOf(home) : prompt, async (signal) => {
       await this.#files.write(home, prompt, await this.transfer.holdingsOf(prompt), signal);
@@ -68,38 +83,53 @@ export class BlobTier implements Blobs {
     this.#enqueue(home, folderOf(home) + name, (signal) => this.#files.writeNote(home, name, note, signal));
   }
 
-  /** A new turn means that the conversation goes on, as after `clear`. */
-  allowWrites(home: Home): void {
-    this.#deleted.delete(folderOf(home));
-  }
-
-  async forget(home: Home): Promise<void> {
-    this.#pending.delete(folderOf(home));
-    this.#deleted.add(folderOf(home), true, 1);
-    this.#deleted.trim();
-    const erase = (): Promise<void> => this.#deadlines.within(WRITE_TIMEOUT_MS, (own) => this.#files.erase(home, own));
-    await this.writes.run(erase).catch(rethrowAs("STORE_FAILED", "Cannot delete the conversation's KV segments"));
+  /** The holders' claims must be void already. It does not queue behind other conversations' writes. */
+  async erase(holders: readonly string[]): Promise<void> {
+    for (const [key, { claim }] of this.#pending) if (isVoid(claim)) this.#pending.delete(key);
+    const current = this.#current;
+    const { signal } = new AbortController();
+    try {
+      if (current && isVoid(current.claim)) await this.#deadlines.bound(ERASING_CALL_TIMEOUT_MS, () => current.done);
+      for (const holder of holders) await eraseHolder(this.#erasingStore, holder, signal);
+    } catch (cause) {
+      rethrowAs(
+        "STORE_FAILED",
+        "The messages are gone, but their KV state is not yet; call this again to erase it",
+      )(cause);
+    }
   }
 
   /** Finishes the pending writes, unless they take too long. */
   async close(): Promise<void> {
     const timer = setTimeout(() => this.#deadlines.close(), CLOSE_TIMEOUT_MS);
-    await settled(() => [this.writes.tail]);
+    await settled(() => [this.writing]);
     clearTimeout(timer);
     this.#deadlines.close();
+    this.#expiry.clear();
   }
 
-  #enqueue(home: Home, key: unknown, write: (signal: AbortSignal) => Promise<void>): void {
-    if (home.cacheKey === undefined || this.#deleted.get(folderOf(home))) return;
+  async #sweep(): Promise<void> {
+    const retry = (): number => Date.now() + SWEEP_DELAY_MS.afterFailure;
+    this.#expiry.set(await expireShares(this.#erasingStore, this.#deadlines.closing).catch(retry));
+  }
+
+  #enqueue({ cacheKey, claim }: Home, key: unknown, run: Write["run"]): void {
+    if (cacheKey === undefined || isVoid(claim)) return;
     const isQueued = this.#pending.has(key);
-    if (isQueued || this.#pending.size < MAX_PENDING_WRITES) this.#pending.set(key, write);
+    if (isQueued || this.#pending.size < MAX_PENDING_WRITES) this.#pending.set(key, { claim, run });
     else this.stats.skipped++;
-    if (isQueued || !this.#pending.has(key)) return;
-    this.writes.run(async () => {
-      const latest = this.#pending.get(key);
-      this.#pending.delete(key);
-      // A failure is counted, and the conversation's next write makes up for it.
-      if (latest) await this.#deadlines.within(WRITE_TIMEOUT_MS, latest).catch(() => {});
-    });
+    if (!isQueued && this.#pending.has(key)) this.#writes.run(() => this.#write(key));
+  }
+
+  async #write(key: unknown): Promise<void> {
+    const latest = this.#pending.get(key);
+    this.#pending.delete(key);
+    if (latest === undefined || isVoid(latest.claim)) return;
+    // A failure is counted, and the conversation's next write makes up for it.
+    const done = this.#deadlines.within(WRITE_TIMEOUT_MS, latest.run).catch(() => {});
+    this.#current = { claim: latest.claim, done };
+    await done;
+    this.#current = undefined;
+    this.#expiry.set(latest.claim?.expiresAt);
   }
 }

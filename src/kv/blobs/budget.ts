@@ -1,6 +1,8 @@
 import { dirname } from "node:path";
 import type { BlobInfo, BlobStore } from "./blob-store";
+import { isMember, release } from "./links";
 import type { BlobNames } from "./names";
+import { isNote, isOwn } from "./names";
 
 /** Each process looks at the whole store again after writing this share of the budget. */
 const RESCAN_SHARE = 1 / 16;
@@ -24,7 +26,7 @@ export class Budget {
     const stale: BlobInfo[] = [];
     for (const blob of unused.toSorted((a, b) => b.modifiedAt - a.modifiedAt)) {
       const name = names.parse(blob.key);
-      const kind = blob.key.includes("-note-") ? "note" : name && name.start === name.end ? "checkpoint" : "segment";
+      const kind = isNote(blob) ? "note" : name && name.start === name.end ? "checkpoint" : "segment";
       if ((kind === "checkpoint" && name?.fits) || --room[kind] < 0 || blob.bytes > room.bytes) stale.push(blob);
       else room.bytes -= blob.bytes;
     }
@@ -35,34 +37,20 @@ export class Budget {
   async enforce(signal: AbortSignal): Promise<void> {
     const { maxBytes } = this.store;
     if (this.#allowance >= 0 || maxBytes === Infinity) return;
-    const folders = new Map<string, { blobs: BlobInfo[]; bytes: number; modifiedAt: number }>();
+    const folders = new Map<string, { bytes: number; modifiedAt: number }>();
     let total = 0;
-    for (const blob of (await this.store.list(undefined, signal)).filter(isOwn)) {
-      const { blobs = [], bytes = 0, modifiedAt = 0 } = folders.get(dirname(blob.key)) ?? {};
-      blobs.push(blob);
-      folders.set(dirname(blob.key), {
-        blobs,
-        bytes: bytes + blob.bytes,
-        modifiedAt: Math.max(modifiedAt, blob.modifiedAt),
-      });
+    // Links go with the folder that they lead to.
+    for (const blob of (await this.store.list(undefined, signal)).filter((each) => isOwn(each) && !isMember(each))) {
+      const { bytes = 0, modifiedAt = 0 } = folders.get(dirname(blob.key)) ?? {};
+      folders.set(dirname(blob.key), { bytes: bytes + blob.bytes, modifiedAt: Math.max(modifiedAt, blob.modifiedAt) });
       total += blob.bytes;
     }
-    const oldestFirst = [...folders.values()].sort((a, b) => a.modifiedAt - b.modifiedAt);
-    for (const folder of oldestFirst) {
-      if (total <= maxBytes * (folder === oldestFirst.at(-1) ? 1 : 1 - RESCAN_SHARE)) break;
-      await deleteBlobs(this.store, folder.blobs, signal);
-      total -= folder.bytes;
+    const oldestFirst = [...folders].sort(([, a], [, b]) => a.modifiedAt - b.modifiedAt);
+    for (const [index, [folder, { bytes }]] of oldestFirst.entries()) {
+      if (total <= maxBytes * (index === oldestFirst.length - 1 ? 1 : 1 - RESCAN_SHARE)) break;
+      await release(this.store, { folder, tag: "" }, signal);
+      total -= bytes;
     }
     this.#allowance = Math.min(maxBytes - total, maxBytes * RESCAN_SHARE);
   }
-}
-
-export async function deleteBlobs(store: BlobStore, blobs: { key: string }[], signal: AbortSignal): Promise<void> {
-  const keys = blobs.filter(isOwn).map(({ key }) => key);
-  if (keys.length > 0) await store.delete(keys, signal);
-}
-
-/** Whether a blob is kvchat's, half-written ones included; nothing else in a store is ever deleted. */
-function isOwn({ key }: { key: string }): boolean {
-  return /^[0-9a-f]{32}\/[0-9a-f]{16}-\d+-\d+-/.test(key);
 }

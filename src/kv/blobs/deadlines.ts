@@ -1,4 +1,5 @@
-import { following, untilAborted } from "../../core/signals";
+import { following, untilAborted, withSignals } from "../../core/signals";
+import type { BlobStore } from "./blob-store";
 
 export interface BlobStats {
   readBytes: number;
@@ -29,12 +30,50 @@ export class Deadlines {
     return seemsDead ? undefined : this.within(milliseconds, work, callers).catch(() => undefined);
   }
 
-  async within<T>(milliseconds: number, work: Work<T>, callers?: AbortSignal): Promise<T> {
-    const { controller, release } = following(callers, this.#closing.signal);
+  /** It also ends when the tier is closed. */
+  within<T>(milliseconds: number, work: Work<T>, callers?: AbortSignal): Promise<T> {
+    return this.#counted(
+      callers,
+      withSignals([callers, this.closing], (signal) => this.bound(milliseconds, work, signal)),
+    );
+  }
+
+  async bound<T>(milliseconds: number, work: Work<T>, callers?: AbortSignal): Promise<T> {
+    const { controller, release } = following(callers);
     const giveUp = (): void => controller.abort(new Error(`no answer within ${Math.round(milliseconds)} ms`));
     const timer = setTimeout(giveUp, milliseconds);
     try {
-      const result = await untilAborted(controller.signal, () => work(controller.signal));
+      return await untilAborted(controller.signal, () => work(controller.signal));
+    } finally {
+      clearTimeout(timer);
+      release();
+    }
+  }
+
+  /** The same store, with a limit on each call. It works after the tier is closed, too. */
+  forEachCall(store: BlobStore, milliseconds: number): BlobStore {
+    const call = <T>(callers: AbortSignal, work: Work<T>): Promise<T> =>
+      this.#counted(callers, this.bound(milliseconds, work, callers));
+    return {
+      maxBytes: store.maxBytes,
+      list: (folder, signal, enough) => call(signal, (own) => store.list(folder, own, enough)),
+      get: (key, signal) => call(signal, (own) => store.get(key, own)),
+      put: (key, parts, signal) => call(signal, (own) => store.put(key, parts, own)),
+      delete: (keys, signal) => call(signal, (own) => store.delete(keys, own)),
+    };
+  }
+
+  get closing(): AbortSignal {
+    return this.#closing.signal;
+  }
+
+  close(): void {
+    this.#closing.abort();
+  }
+
+  async #counted<T>(callers: AbortSignal | undefined, work: Promise<T>): Promise<T> {
+    try {
+      const result = await work;
       this.#failuresInARow = 0;
       return result;
     } catch (error) {
@@ -43,14 +82,7 @@ export class Deadlines {
       this.#failuresInARow++;
       this.#lastFailureAt = performance.now();
       throw error;
-    } finally {
-      clearTimeout(timer);
-      release();
     }
-  }
-
-  close(): void {
-    this.#closing.abort();
   }
 }
 

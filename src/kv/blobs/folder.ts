@@ -7,24 +7,28 @@ import type { BlobInfo, BlobStore } from "./blob-store";
 export function folderBlobs(path: string, maxBytes: number): BlobStore {
   const root = resolve(path);
   const names = async (folder: string): Promise<string[]> => (await readdir(join(root, folder)).catch(ifMissing)) ?? [];
-  const listFolder = async (folder: string): Promise<BlobInfo[]> => {
+  const listFolder = async (folder: string, enough?: number): Promise<BlobInfo[]> => {
     const describe = async (name: string): Promise<BlobInfo[]> => {
       const info = await stat(join(root, folder, name)).catch(ifMissing);
       return info ? [{ key: `${folder}/${name}`, bytes: info.size, modifiedAt: info.mtimeMs }] : [];
     };
-    return (await Promise.all((await names(folder)).map(describe))).flat();
+    return (await Promise.all((await names(folder)).slice(0, enough).map(describe))).flat();
   };
   return {
     maxBytes,
-    async list(folder) {
-      if (folder !== undefined) return listFolder(folder);
+    async list(folder, _signal, enough) {
+      if (folder !== undefined) return listFolder(folder, enough);
       const all: BlobInfo[] = [];
       for (const name of await names("")) if (/^[0-9a-f]{32}$/.test(name)) all.push(...(await listFolder(name)));
       return all;
     },
     get: (key) => withFile(open(join(root, key)), async (file) => readRange(file, 0, (await file.stat()).size)),
-    put: (key, parts) =>
-      writeAtomically(join(root, key), (file) => writeAll(file, parts), { secret: true, durable: false }),
+    put(key, parts) {
+      const write = (): Promise<void> =>
+        writeAtomically(join(root, key), (file) => writeAll(file, parts), { secret: true, durable: false });
+      // The folder may have been emptied and removed just as this began.
+      return write().catch((error) => ifMissing(error) ?? write());
+    },
     async delete(keys) {
       await Promise.all(keys.map((key) => rm(join(root, key), { force: true })));
       // This fails, as it should, while the folder still holds something.

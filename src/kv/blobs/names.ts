@@ -1,8 +1,9 @@
 import { createHash, type Hash } from "node:crypto";
+import { holderOf } from "../../core/claims";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
 import type { Scoped } from "../../prompt/prompt";
-import type { BlobInfo } from "./blob-store";
+import type { BlobInfo, BlobStore } from "./blob-store";
 
 interface BlobName {
   key: string;
@@ -14,12 +15,46 @@ interface BlobName {
   fits: boolean;
 }
 
-const NAME = /^\w{32}\/(\w{16})-(\d+)-(\d+)-(\w{16})-(\w{16})$/;
+const NAME = /^\w{32}\/(\w{16})-(\d+)-(\d+)-(\w{16})-(\w{16})(?:-t\w{16})?$/;
+const DELETE_BATCH = 64;
 const HASH_STRIDE = 256;
 
 /** One folder holds all of a conversation's private blobs, for every model. */
 export function folderOf({ owner, cacheKey }: Home): string {
-  return digest(JSON.stringify([owner ?? null, cacheKey]));
+  return holderOf(owner, cacheKey ?? "");
+}
+
+/** The blobs of a folder that one conversation wrote: those with `tag` in their names, which may be all. */
+export type Share = { readonly folder: string; readonly tag: string };
+
+/** Where chats share a folder, one that can be erased by itself tags its blobs. */
+export function shareOf(home: Home): Share {
+  const [holder] = home.claim?.holders ?? [];
+  const needsTag = home.previousCacheKey !== undefined && holder !== undefined && holder !== holderOf(home.owner);
+  return { folder: folderOf(home), tag: needsTag ? `-t${holder.slice(0, 16)}` : "" };
+}
+
+export function untagged(key: string): string {
+  return key.replace(/-t\w{16}$/, "");
+}
+
+export function isNote({ key }: BlobInfo): boolean {
+  return key.includes("-note-");
+}
+
+/** Whether a blob is kvchat's, half-written ones included; nothing else in a store is ever deleted. */
+export function isOwn({ key }: { key: string }): boolean {
+  return /^[0-9a-f]{32}\/[0-9a-f]{16}-\d+-\d+-/.test(key);
+}
+
+export async function deleteBlobs(
+  store: BlobStore,
+  blobs: readonly { key: string }[],
+  signal: AbortSignal,
+): Promise<void> {
+  const keys = blobs.filter(isOwn).map(({ key }) => key);
+  for (let first = 0; first < keys.length; first += DELETE_BATCH)
+    await store.delete(keys.slice(first, first + DELETE_BATCH), signal);
 }
 
 export function noteKey(folder: string, model: string, name: string): string {
@@ -28,19 +63,26 @@ export function noteKey(folder: string, model: string, name: string): string {
 
 /**
  * Names the blobs of one prompt by content: `model-start-end-entry-whole`. `entry` hashes the prompt
- * through the blob's first token, and `whole` through its last, so a listing shows which blobs fit.
+ * through the blob's first token, and `whole` through its last, so a listing shows which blobs fit. Past the
+ * shared head, both hash the scope too.
  */
 export class BlobNames {
   readonly headFolder: string;
+  readonly ownFolder: string;
+  /** The tokens up to here are named alike for everyone. */
+  readonly #sharedLength: number;
   /** The hash of the prompt before each stride, so that no name costs more than one stride. */
   readonly #strides = new Map<number, Hash>();
 
   constructor(
     private readonly model: string,
     private readonly prompt: Scoped,
-    readonly ownFolder: string,
+    private readonly home: Home,
   ) {
-    this.headFolder = digest(model, prompt.tokens.subarray(0, prompt.headLength));
+    this.ownFolder = folderOf(home);
+    this.#sharedLength = home.isSealed ? 0 : prompt.headLength;
+    this.headFolder =
+      this.#sharedLength > 0 ? digest(model, prompt.tokens.subarray(0, prompt.headLength)) : this.ownFolder;
     for (let at = 0, hash = createHash("sha256"); at <= prompt.tokens.length; at += HASH_STRIDE) {
       this.#strides.set(at, hash.copy());
       hash.update(prompt.tokens.subarray(at, at + HASH_STRIDE));
@@ -48,7 +90,7 @@ export class BlobNames {
   }
 
   keyOf(start: number, end: number): string {
-    const folder = end <= this.prompt.headLength ? this.headFolder : this.ownFolder;
+    const folder = end <= this.#sharedLength ? this.headFolder : this.ownFolder;
     return `${folder}/${this.model}-${start}-${end}-${this.#hashUpTo(Math.min(start + 1, end))}-${this.#hashUpTo(end)}`;
   }
 
@@ -83,6 +125,7 @@ export class BlobNames {
     const { tokens } = this.prompt;
     const at = length - (length % HASH_STRIDE);
     const before = length <= tokens.length ? this.#strides.get(at) : undefined;
-    return before?.copy().update(tokens.subarray(at, length)).digest("hex").slice(0, 16);
+    const scope = length > this.#sharedLength ? (this.home.scope ?? "") : "";
+    return before?.copy().update(tokens.subarray(at, length)).update(scope).digest("hex").slice(0, 16);
   }
 }

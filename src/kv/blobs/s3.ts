@@ -31,12 +31,15 @@ export function s3Cache(client: S3Client, options: S3CacheOptions): BlobStore {
   const at = (key: string): { Bucket: string; Key: string } => ({ Bucket, Key: prefix + key });
   return {
     maxBytes,
-    async list(folder, abortSignal) {
+    async list(folder, abortSignal, enough) {
       const found: BlobInfo[] = [];
       const input = { Bucket, Prefix: folder === undefined ? prefix : `${prefix}${folder}/` };
-      for await (const { Contents = [] } of paginateListObjectsV2({ client }, input, { abortSignal })) {
+      for await (const { Contents = [] } of paginateListObjectsV2({ client, pageSize: enough }, input, {
+        abortSignal,
+      })) {
         for (const { Key = "", Size = 0, LastModified } of Contents)
           found.push({ key: Key.slice(prefix.length), bytes: Size, modifiedAt: Number(LastModified) });
+        if (found.length >= (enough ?? Infinity)) break;
       }
       return found;
     },

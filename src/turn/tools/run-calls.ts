@@ -1,3 +1,4 @@
+import { MAX_TEXT_LENGTH } from "../../core/checks";
 import type { Emit } from "../../core/generation";
 import type { MessageInput } from "../../core/messages";
 import { untilAborted } from "../../core/signals";
@@ -5,6 +6,10 @@ import type { Tool, ToolContext } from "./tool";
 
 export function resultText(result: unknown): string {
   return typeof result === "string" ? result : (JSON.stringify(result) ?? "null");
+}
+
+export function tooLongNotice(size: string): string {
+  return `Error: The result has ${size}, too many to show`;
 }
 
 /** The result of a call, or nothing if the application must give it. Errors and aborts are results too. */
@@ -19,8 +24,10 @@ export async function runCall(tools: readonly Tool[], context: ToolContext, emit
   const describe = (error: Error): unknown => (signal.aborted ? "The call was aborted" : (error?.message ?? error));
   const outcome = await untilAborted(signal, attempt).then(
     (content) => ({ content, isError: false }),
-    (error) => ({ content: `Error: ${describe(error)}`, isError: true }),
+    (error) => ({ content: `Error: ${String(describe(error))}`, isError: true }),
   );
+  if (outcome.content.length > MAX_TEXT_LENGTH)
+    Object.assign(outcome, { content: tooLongNotice(`${outcome.content.length} characters`), isError: true });
   emit({ type: "toolResult", call, ...outcome });
   return { role: "tool", toolCallId: call.id, content: outcome.content };
 }

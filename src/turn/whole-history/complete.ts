@@ -1,9 +1,12 @@
-import { expectArray, invalid, isOwner } from "../../core/checks";
+import { expectArray, invalid, is, isOwner, optional } from "../../core/checks";
+import type { Claim } from "../../core/claims";
+import { claimFor } from "../../core/claims";
 import type { Engine } from "../../core/engine";
 import { hasCode, KvchatError } from "../../core/errors";
 import type { Emit } from "../../core/generation";
 import type { MessageInput } from "../../core/messages";
 import { MAX_MESSAGES } from "../../core/messages";
+import { withGrace, withSignals } from "../../core/signals";
 import { Reply, type ReplyResult } from "../reply";
 import { type ReplyOptions, readReplyOptions } from "../reply-options";
 import type { Schema } from "../tools/schema";
@@ -25,6 +28,10 @@ export interface CompletionRequest extends CompletionSettings, Omit<ReplyOptions
   /** The whole history, system messages included. */
   messages: readonly MessageInput[];
   tools?: readonly Tool[];
+  /** Narrows who may reuse its tokens. */
+  scope?: string;
+  /** Given if the history is stored somewhere, and so may be erased or expire. */
+  claim?: Claim;
 }
 
 export type Completion = ReplyResult<unknown>;
@@ -40,12 +47,25 @@ export function complete(engine: Engine, request: CompletionRequest, advice = WI
     const wayOut = request.window ? "" : ` To leave out old messages instead, ${advice}.`;
     throw new KvchatError("CONTEXT_OVERFLOW", `${opening} ${cause.message}${wayOut}`, { cause });
   };
-  return new Reply((emit, signal) => goOn(engine, request, emit, signal).catch(explain));
+  return new Reply((emit, own) =>
+    withSignals([own, optional(is.signal)(request.signal, "signal"), engine.disposal], (signal) =>
+      withGrace(signal, "the application's code", goOn(engine, request, emit, signal)),
+    ).catch(explain),
+  );
 }
 
 async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, signal: AbortSignal): Promise<Completion> {
   const startedAt = performance.now();
-  const { messages, tools: offered = [], owner, parallelCalls, window, ...rest } = withAnswerTool(request);
+  const {
+    messages,
+    tools: offered = [],
+    owner,
+    scope,
+    claim,
+    parallelCalls,
+    window,
+    ...rest
+  } = withAnswerTool(request);
   const isEmpty = expectArray(messages, "messages", MAX_MESSAGES).every(({ role }) => role === "system");
   if (isEmpty) throw invalid("at least one that is not a system message", "messages", messages);
   const [tools, policy] = [readTools(offered), isPolicy(window ?? WHOLE_HISTORY, "window")];
@@ -53,7 +73,8 @@ async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, sign
   const system = messages[0]?.role === "system" ? messages[0].content : undefined;
   const history = system === undefined ? messages : messages.slice(1);
   if (window === undefined) await engine.refuseIfHopeless?.({ owner, system, messages: history, tools, time: 0 });
-  const chat = await WholeHistory.recognise(engine, history, { owner: isOwner(owner, "owner"), system });
+  const whose = { owner: isOwner(owner, "owner"), scope, claim: claim ?? claimFor(owner, []) };
+  const chat = await WholeHistory.recognise(engine, history, whose, system);
 
   const { id, time, memo, window: before } = chat.carried;
   const identity = { ...chat.home, time, shiftGroup: policy.kv === "shift" ? id : undefined };

@@ -1,9 +1,10 @@
 import { digest } from "../../core/digest";
+import type { Home } from "../../core/engine";
 import { breather } from "../../core/lifetime";
 import type { MessageInput } from "../../core/messages";
 
 export interface Hashed {
-  /** A hash of the owner, this message and all before it. */
+  /** A hash of the scope, this message and all before it. */
   id: string;
   input: MessageInput;
 }
@@ -11,11 +12,11 @@ export interface Hashed {
 /** Below this many characters, chats are too often alike to share a folder of blobs. */
 const TELLING_LENGTH = 200;
 
-export async function hashHistory(owner: string | undefined, messages: readonly MessageInput[]): Promise<Hashed[]> {
+export async function hashHistory({ owner, scope }: Home, messages: readonly MessageInput[]): Promise<Hashed[]> {
   const hashed: Hashed[] = [];
   const breathe = breather();
   for (const input of messages) {
-    hashed.push({ id: hashAfter(hashed.at(-1)?.id ?? JSON.stringify(owner ?? null), input), input });
+    hashed.push({ id: hashAfter(hashed.at(-1)?.id ?? JSON.stringify([owner, scope]), input), input });
     await breathe();
   }
   return hashed;

@@ -1,9 +1,10 @@
 import { randomUUID } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import { digest } from "../../core/digest";
-import type { Engine, Home, PromptRequest } from "../../core/engine";
+import type { Engine, Home } from "../../core/engine";
 import { breather } from "../../core/lifetime";
-import { ENTRY_BYTES, Lru } from "../../core/lru";
+import { ENTRY_BYTES } from "../../core/lru";
+import { Memo } from "../../core/memo";
 import { freezeMessage, type Message, type MessageInput } from "../../core/messages";
 import { countMessage } from "../counting";
 import { Lookahead, SUPERSEDED } from "../lookahead";
@@ -37,7 +38,7 @@ const MEMO_BYTES = 32 * 2 ** 20;
 const REQUEST_BYTES = MEMO_BYTES / 4;
 /** About what `recall`'s index takes for each character. */
 const INDEX_BYTES = 16;
-const memos = new WeakMap<Engine, Lru<string, Known>>();
+const memos = new WeakMap<Engine, Memo<Known>>();
 
 /** The messages of one request, recognised as going on from the latest earlier turn that they contain. */
 export class WholeHistory {
@@ -51,7 +52,7 @@ export class WholeHistory {
     /** Tells a retry from another request after the same reply. */
     private readonly asked: string,
     private readonly known: readonly Known[],
-    private readonly memo: Lru<string, Known>,
+    private readonly memo: Memo<Known>,
   ) {
     this.view = viewOf(known.length, lastingInstructions(known), (index) => known[index]?.message);
     this.#lastReply = known.findLast(({ message }) => message.role === "assistant");
@@ -65,31 +66,35 @@ export class WholeHistory {
     this.carried = { id, time, window: isPastNext ? next.window : window, memo: index };
   }
 
-  static async recognise(engine: Engine, given: readonly MessageInput[], opening: Opening): Promise<WholeHistory> {
-    const { owner, system } = opening;
-    const memo = memos.get(engine) ?? new Lru(MEMO_BYTES);
+  static async recognise(
+    engine: Engine,
+    given: readonly MessageInput[],
+    whose: Home,
+    system = "",
+  ): Promise<WholeHistory> {
+    const memo = memos.get(engine) ?? new Memo(MEMO_BYTES);
     memos.set(engine, memo);
-    const hashed = await hashHistory(owner, given);
+    const hashed = await hashHistory(whose, given);
     const answered = given.findLastIndex(({ role }) => role === "assistant");
-    const previous = { owner, cacheKey: chatKey(answered < 0 ? hashed : hashed.slice(0, answered)) };
+    const previous = { ...whose, cacheKey: chatKey(answered < 0 ? hashed : hashed.slice(0, answered)) };
     // If the client has altered the last reply or its question, the note is under the reply before.
     const replies = hashed.flatMap(({ id, input }) => (input.role === "assistant" ? id : []));
-    const isKnown = answered < 0 || memo.get(replies.at(-1) ?? "");
+    const isKnown = answered < 0 || memo.get(replies.at(-1) ?? "", whose.claim);
     const note = isKnown ? undefined : await engine.blobs?.readNote<Note>(previous, replies.slice(-2));
 
     const known: Known[] = [];
     const breathe = breather();
     for (const [index, { id, input }] of hashed.entries()) {
       // A question is as old as this request, though another chat may have asked it before.
-      const seen = index > answered ? undefined : memo.get(id);
+      const seen = index > answered ? undefined : memo.get(id, whose.claim);
       const isSame = seen && FIELDS.every((name) => isDeepStrictEqual(seen.message[name], input[name]));
       const unsent = seen?.message ?? note?.unsent[index - note.carried.window.start];
       const carried = index === answered && note ? note.carried : seen?.carried;
       known.push(isSame ? seen : { ...seen, message: await messageOf(engine, id, input, unsent), carried });
       await breathe();
     }
-    const home = { owner, cacheKey: chatKey(hashed), previousCacheKey: previous.cacheKey };
-    return new WholeHistory(home, digest(hashed.at(-1)?.id ?? "", system ?? ""), known, memo);
+    const home = { ...whose, cacheKey: chatKey(hashed), previousCacheKey: previous.cacheKey };
+    return new WholeHistory(home, digest(hashed.at(-1)?.id ?? "", system), known, memo);
   }
 
   /** Records the turn for the request that will continue or repeat it, and starts the work ahead. */
@@ -123,16 +128,13 @@ export class WholeHistory {
     let room = REQUEST_BYTES;
     for (const known of [reply, ...this.known.toReversed()]) {
       const { id, tokenIds = [] } = known.message;
-      if (room < 0 || this.memo.get(id) === known) continue;
+      if (room < 0 || this.memo.get(id, this.home.claim) === known) continue;
       const bytes = 2 * lengthOf(known.message) + 8 * tokenIds.length + 4 * ENTRY_BYTES;
-      this.memo.add(id, known, bytes + (known === reply ? indexBytes : 0));
+      this.memo.add(id, known, bytes + (known === reply ? indexBytes : 0), this.home.claim);
       room -= bytes;
     }
-    this.memo.trim();
   }
 }
-
-type Opening = Pick<PromptRequest, "owner" | "system">;
 
 async function messageOf(engine: Engine, id: string, input: MessageInput & Unsent, unsent?: Unsent): Promise<Message> {
   const { time = Date.now(), tokenIds = input.tokenIds } = unsent ?? {};

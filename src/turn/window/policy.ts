@@ -1,4 +1,5 @@
 import { expectInteger, expectObject, is } from "../../core/checks";
+import type { Claim } from "../../core/claims";
 import type { GenerationOptions } from "../../core/generation-options";
 import { frozenJson, type Json } from "../../core/json";
 import { type PromptMessage, readMessageInput } from "../../core/messages";
@@ -12,7 +13,10 @@ export interface Window {
   readonly lead?: readonly PromptMessage[];
   /** Indexes of earlier messages whose turns come back, for this reply only, just before the question. */
   readonly recalled?: readonly number[];
-  /** The policy's own. It is saved with the conversation, as are `start` and `lead`. */
+  /**
+   * The policy's own. It is saved with the conversation, as are `start` and `lead`. Erasing a message before `start`
+   * drops it and `lead`, so neither should hold the text of a later one.
+   */
   readonly data?: Json;
 }
 
@@ -40,6 +44,8 @@ export interface WindowView {
   readonly signal: AbortSignal;
   /** Lasts from turn to turn, in this process, for indexes and the like. */
   readonly memo: Map<unknown, unknown>;
+  /** @internal */
+  readonly claim?: Claim;
   /** The exact length of the window's prompt, with the system prompt, tools and template. */
   measure(window: Window): Promise<number>;
   /** The window's messages, or those of them before the index `end`. */

@@ -2,7 +2,8 @@ import { expectFunction, is, type Options, optional, readOptions } from "../../c
 import { breather } from "../../core/lifetime";
 import { Serial } from "../../core/serial";
 import { pinnedBefore, snapToTurn } from "./compose";
-import { type HistoryView, lastQuestion } from "./history-view";
+import { lastQuestion } from "./history-view";
+import type { WindowView } from "./policy";
 import { isPolicy, type WindowPolicy } from "./policy";
 import { type Embed, LexicalIndex, remembering, type SearchIndex, VectorIndex } from "./search";
 import { truncateHead } from "./truncate-head";
@@ -37,13 +38,13 @@ export function recall(options: RecallOptions = {}): WindowPolicy {
       if (window.start === 0) return window;
       if (!memo.has(self)) memo.set(self, new Archive(embed ? new VectorIndex(embed) : new LexicalIndex()));
       const archive = memo.get(self) as Archive;
-      await archive.extend(history, window.start, view.signal);
+      await archive.extend(view, window.start);
       if (view.ahead) return window;
 
       const limit = Math.min(view.budget, (await view.measure(window)) + room);
       const passed = pinnedBefore(history, window.start);
       let tried = 0;
-      for (const index of await archive.search(history, lastQuestion(history)?.content ?? "")) {
+      for (const index of await archive.search(view)) {
         const turn = history.turnStart(index);
         if (index >= window.start || passed.has(turn)) continue;
         passed.add(turn);
@@ -65,14 +66,18 @@ class Archive {
 
   constructor(private readonly index: SearchIndex) {}
 
-  extend(history: HistoryView, end: number, signal: AbortSignal): Promise<void> {
+  extend(view: WindowView, end: number): Promise<void> {
+    const { history, signal } = view;
     return this.#writes.run(async () => {
       // A message's ancestors are always indexed before it.
       let from = end;
       while (from > 0 && !this.#known.has(history.at(from - 1)?.id)) from--;
       for (const breathe = breather(); from < end && !signal.aborted; from += BATCH) {
         const messages = history.slice(from, Math.min(from + BATCH, end));
-        await this.index.add(messages.map(({ content }) => content));
+        await this.index.add(
+          messages.map(({ content }) => content),
+          view,
+        );
         for (const [offset, { id }] of messages.entries()) {
           this.#places.push({ id, index: from + offset });
           this.#known.add(id);
@@ -82,9 +87,12 @@ class Archive {
     });
   }
 
-  /** Indexes in the current branch, best first. */
-  async search(history: HistoryView, query: string): Promise<number[]> {
-    const places = (await this.index.search(query)).flatMap((position) => this.#places[position] ?? []);
+  /** What matches the last question, as indexes in the current branch, best first. */
+  async search(view: WindowView): Promise<number[]> {
+    const { history } = view;
+    const places = (await this.index.search(lastQuestion(history)?.content ?? "", view)).flatMap(
+      (position) => this.#places[position] ?? [],
+    );
     return places.filter(({ id, index }) => history.at(index)?.id === id).map(({ index }) => index);
   }
 }

@@ -1,13 +1,19 @@
 import type MiniSearch from "minisearch";
 import { invalid } from "../../core/checks";
 import { digest } from "../../core/digest";
-import { ENTRY_BYTES, Lru } from "../../core/lru";
+import { ENTRY_BYTES } from "../../core/lru";
+import { Memo } from "../../core/memo";
+import { untilAborted } from "../../core/signals";
+import type { WindowView } from "./policy";
 
 /** Finds, among the texts added so far, those nearest a query. Both return positions in order of adding. */
 export interface SearchIndex {
-  add(texts: readonly string[]): Promise<void>;
-  search(query: string): Promise<number[]>;
+  add(texts: readonly string[], asker: Asker): Promise<void>;
+  search(query: string, asker: Asker): Promise<number[]>;
 }
+
+export type Asker = Pick<WindowView, "signal" | "claim">;
+type RememberingEmbed = (texts: readonly string[], asker: Asker) => Promise<Float32Array[]>;
 
 export type Embed = (texts: string[]) => Promise<ArrayLike<number>[]> | ArrayLike<number>[];
 
@@ -55,47 +61,45 @@ export class LexicalIndex implements SearchIndex {
 }
 
 /** A conversation that is opened for each request would otherwise have its whole history embedded each time. */
-export function remembering(embed: Embed): Embed {
-  const known = new Lru<string, Float32Array>(REMEMBERED_VECTOR_BYTES);
-  return async (texts) => {
-    const entries = texts.map((text) => ({ text, key: digest(text), vector: known.get(digest(text)) }));
+export function remembering(embed: Embed): RememberingEmbed {
+  const known = new Memo<Float32Array>(REMEMBERED_VECTOR_BYTES);
+  return async (texts, { signal, claim }) => {
+    const entries = texts.map((text) => ({ text, key: digest(text), vector: known.get(digest(text), claim) }));
     const missing = entries.filter(({ vector }) => vector === undefined);
-    const made = missing.length > 0 ? await embed(missing.map(({ text }) => text)) : [];
+    const made = missing.length > 0 ? await untilAborted(signal, () => embed(missing.map(({ text }) => text))) : [];
     if (made?.length !== missing.length || made.some((vector) => !vector?.length))
       throw invalid(`${missing.length} vectors of one size`, "the result of embed", made);
     for (const [index, entry] of missing.entries()) {
       entry.vector = Float32Array.from(made[index] ?? []);
-      known.add(entry.key, entry.vector, entry.vector.byteLength + ENTRY_BYTES);
+      known.add(entry.key, entry.vector, entry.vector.byteLength + ENTRY_BYTES, claim);
     }
-    known.trim();
-    return entries.map(({ vector }) => vector ?? []);
+    return entries.map(({ vector }) => vector ?? new Float32Array());
   };
 }
 
 export class VectorIndex implements SearchIndex {
   readonly #vectors: Float32Array[] = [];
 
-  constructor(private readonly embed: Embed) {}
+  constructor(private readonly embed: RememberingEmbed) {}
 
-  async add(texts: readonly string[]): Promise<void> {
-    this.#vectors.push(...(await this.#unitVectors([...texts])));
+  async add(texts: readonly string[], asker: Asker): Promise<void> {
+    this.#vectors.push(...(await this.#unitVectors(texts, asker)));
   }
 
-  async search(query: string): Promise<number[]> {
-    const [wanted = new Float32Array()] = await this.#unitVectors([query]);
+  async search(query: string, asker: Asker): Promise<number[]> {
+    const [wanted = new Float32Array()] = await this.#unitVectors([query], asker);
     const scores = this.#vectors
       .map((vector, index) => ({ index, score: dot(vector, wanted) }))
       .filter(({ score }) => score > 0);
     return scores.sort((a, b) => b.score - a.score).map(({ index }) => index);
   }
 
-  async #unitVectors(texts: string[]): Promise<Float32Array[]> {
-    const vectors = await this.embed(texts);
+  async #unitVectors(texts: readonly string[], asker: Asker): Promise<Float32Array[]> {
+    const vectors = await this.embed(texts, asker);
     const size = this.#vectors[0]?.length ?? vectors[0]?.length;
     if (vectors.some((vector) => vector.length !== size))
       throw invalid(`${texts.length} vectors of one size`, "the result of embed", vectors);
-    return vectors.map((values) => {
-      const vector = Float32Array.from(values);
+    return vectors.map((vector) => {
       const length = Math.sqrt(dot(vector, vector)) || 1;
       return vector.map((value) => value / length);
     });

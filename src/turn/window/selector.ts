@@ -1,9 +1,11 @@
 import type { Engine, PromptRequest } from "../../core/engine";
 import { contextOverflow, throwIfAborted } from "../../core/errors";
 import type { PromptMessage } from "../../core/messages";
+import { untilAborted } from "../../core/signals";
 import type { Tool } from "../tools/tool";
 import { compose, snapToTurn } from "./compose";
 import { type HistoryView, lastQuestion } from "./history-view";
+import type { WindowView } from "./policy";
 import { readWindow, WHOLE_HISTORY, type Window, type WindowPolicy } from "./policy";
 
 /** About the tokens that a template puts around a question. */
@@ -71,8 +73,8 @@ export class WindowSelector {
 
   async #choose({ start, lead, data }: Window, budget: number): Promise<Selection> {
     const { history, signal } = this;
-    const { engine, policy, memo } = this.setting;
-    const chosen = await policy.select({
+    const { engine, policy, memo, claim } = this.setting;
+    const view: WindowView = {
       history,
       previous: snapToTurn(history, { start, ...(lead && { lead }), ...(data !== undefined && { data }) }),
       budget,
@@ -80,6 +82,7 @@ export class WindowSelector {
       ahead: this.ahead !== undefined,
       signal,
       memo,
+      claim,
       measure: (window) => engine.measure(this.#requestFor(snapToTurn(history, window))),
       compose: (window, end) => compose(history, snapToTurn(history, window), end),
       count: (messages) => engine.measure(this.#request(messages)),
@@ -89,8 +92,8 @@ export class WindowSelector {
         throwIfAborted(signal, "The turn");
         return text;
       },
-    });
-    const window = snapToTurn(history, readWindow(chosen));
+    };
+    const window = snapToTurn(history, readWindow(await untilAborted(signal, () => policy.select(view))));
     const request = this.#requestFor(window);
     return { history, window, request, tokens: await engine.measure(request) };
   }

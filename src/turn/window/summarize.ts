@@ -82,7 +82,7 @@ export function summarize(options: SummarizeOptions = {}): WindowPolicy {
       const summarized = saved?.summarized ?? 0;
       let done: Window = { start: summarized, lead };
       try {
-        while (done.start < end && (end !== previous.start || view.ahead))
+        while (done.start < end && !view.signal.aborted && (end !== previous.start || view.ahead))
           done = await extend(view, done, end, maxTokens);
       } catch {
         // The turn goes on with plain truncation, and the next summary takes in what this one missed.

@@ -1,0 +1,192 @@
+import { randomUUID } from "node:crypto";
+import { type Claim, claimFor, holderOf, isVoid } from "../core/claims";
+import type { PromptRequest } from "../core/engine";
+import { eraseFromCaches } from "../core/erasure";
+import { hasCode, KvchatError } from "../core/errors";
+import { Serials } from "../core/serial";
+import { withGrace, withSignals } from "../core/signals";
+import { Lookahead, SUPERSEDED } from "../turn/lookahead";
+import type { ReplyResult } from "../turn/reply";
+import { refuseFromHandler } from "../turn/tools/reentry";
+import { runTurn, type TurnInput } from "../turn/turn";
+import { compose } from "../turn/window/compose";
+import type { SavedWindow } from "../turn/window/policy";
+import { requestOf, type Setting } from "../turn/window/selector";
+import { type Conduct, homeOf } from "./behaviour";
+import { changeOf, type Placement } from "./placement";
+import { Transcript } from "./transcript";
+
+type Signal = AbortSignal | undefined;
+type Task<T> = (signal: AbortSignal) => Promise<T>;
+export type Asked = Omit<TurnInput, "history" | "window" | "inputs" | "waiter">;
+
+/** A fork's blobs are linked to each of these, so a long line of forks keeps only its nearest and its first. */
+const MAX_ANCESTORS = 8;
+/** Objects that opened one stored conversation share a queue. */
+const queues = new Serials<string>();
+
+/** Runs one conversation's calls in order, each on a history that is up to date, and its work ahead between them. */
+export class Runner {
+  /** This conversation, then those that it was forked from. */
+  readonly #holders: readonly string[];
+  readonly #ttlMs: number | undefined;
+  /** Renewed whenever the history is known to be current, so that a stale one cannot cache what was erased. */
+  #claim: Claim;
+  #lookahead: Lookahead | undefined;
+  readonly #ownQueue = randomUUID();
+
+  constructor(
+    public transcript: Transcript,
+    readonly conduct: Conduct,
+    parent?: Runner,
+  ) {
+    const ancestors = parent ? parent.#holders : [];
+    const kept = ancestors.length > MAX_ANCESTORS ? ancestors.toSpliced(-2, 1) : ancestors;
+    this.#holders = [holderOf(transcript.owner, transcript.id), ...kept];
+    this.#ttlMs = parent ? parent.#ttlMs : transcript.journal?.store.ttlMs;
+    this.#claim = this.#newClaim();
+  }
+
+  fork(): Runner {
+    return new Runner(this.transcript.copy(), { ...this.conduct, memo: new Map() }, this);
+  }
+
+  /** The prompt up to where the next message's text will go. */
+  nextPrompt(): PromptRequest {
+    const { history } = this.transcript;
+    return { ...requestOf(this.#setting, compose(history.view(), history.windowAt(history.head))), draft: "" };
+  }
+
+  /** Runs a task when the earlier ones have finished, and the history has caught up with the store. */
+  change<T>(callers: Signal, task: Task<T>, { keepsWorkAhead = false } = {}): Promise<T> {
+    return this.#inTurn(callers, async (signal) => {
+      if (!keepsWorkAhead) this.#stopWorkAhead();
+      const claim = this.#newClaim();
+      if (this.transcript.journal && (await this.transcript.catchUp(signal))) this.#stopWorkAhead();
+      this.#renew(claim);
+      return task(signal);
+    });
+  }
+
+  /** Resolves when no call is running or waiting, and runs `then` before another can start. */
+  async whenQuiet<T>(signal: Signal, then: () => T | Promise<T>): Promise<T> {
+    refuseFromHandler(this.#queue);
+    while (queues.tailOf(this.#queue))
+      await withGrace(signal, "an earlier call", Promise.resolve(queues.tailOf(this.#queue)));
+    return then();
+  }
+
+  async reply(asked: Asked, findPlace: () => Placement): Promise<ReplyResult<unknown>> {
+    let hasStarted = false;
+    const run = (placement: Placement): ReturnType<typeof runTurn> => {
+      const { history } = this.transcript;
+      const before = { history: history.view(placement.parent), window: history.windowAt(placement.parent) };
+      return runTurn(this.#setting, { ...asked, ...before, inputs: placement.inputs, waiter: this.#queue });
+    };
+    try {
+      return await withSignals([asked.signal, asked.generation.signal], (either) =>
+        this.change(either, async (signal) => {
+          hasStarted = true;
+          this.transcript.checkState();
+          const placement = findPlace();
+          const outcome = await run(placement);
+          await this.transcript.commit(changeOf(this.transcript.history, placement, outcome), signal);
+          this.#lookAhead().startWhenIdle();
+          return outcome.result;
+        }),
+      );
+    } catch (error) {
+      if (hasStarted || !hasCode(error, "ABORTED")) throw error;
+      // It was given up before it began, so there is nothing to keep.
+      return (await run({ parent: this.transcript.history.head, inputs: [] })).result;
+    }
+  }
+
+  prefill(draft: string, signal: Signal): Promise<void> {
+    return this.whenQuiet(signal, () => this.#lookAhead().prefill(draft, signal));
+  }
+
+  reload(callers: Signal): Promise<void> {
+    return this.#inTurn(callers, async (signal) => {
+      const { journal } = this.transcript;
+      if (journal === undefined) throw new KvchatError("INVALID_ARGUMENT", "The conversation is in no store");
+      this.#stopWorkAhead();
+      const claim = this.#newClaim();
+      this.transcript = await Transcript.open(journal, signal);
+      this.#renew(claim);
+    });
+  }
+
+  /** Erases the caches after `rewrite`, even if that fails, since it may still reach the store. */
+  async erasing(signal: Signal, rewrite: () => Promise<void>): Promise<void> {
+    try {
+      await rewrite();
+    } catch (error) {
+      await this.#eraseCaches(signal, { keepsHistory: false }).catch(() => {});
+      throw error;
+    }
+    await this.#eraseCaches(signal, { keepsHistory: true });
+  }
+
+  get #queue(): string {
+    const { journal, owner, id, createdAt } = this.transcript;
+    return journal ? JSON.stringify([owner, id, createdAt]) : this.#ownQueue;
+  }
+
+  get #setting(): Setting {
+    const { system, createdAt: time } = this.transcript;
+    return { ...this.conduct, ...homeOf(this.transcript), system, time, claim: this.#claim };
+  }
+
+  async #inTurn<T>(callers: Signal, task: Task<T>): Promise<T> {
+    refuseFromHandler(this.#queue);
+    return withSignals([callers, this.conduct.engine.disposal], (signal) =>
+      queues.run(this.#queue, () => task(signal).finally(() => this.#noticeErasure(signal)), signal),
+    );
+  }
+
+  /** The policy's indexes may have text that another object has erased. */
+  #renew(claim: Claim): void {
+    if (isVoid(this.#claim)) this.conduct.memo.clear();
+    this.#claim = claim;
+  }
+
+  #newClaim(): Claim {
+    return claimFor(this.transcript.owner, this.#holders, this.#ttlMs);
+  }
+
+  #eraseCaches(signal: Signal, { keepsHistory }: { keepsHistory: boolean }): Promise<void> {
+    const kept = (): PromptRequest => {
+      this.#claim = this.#newClaim();
+      return this.nextPrompt();
+    };
+    this.conduct.memo.clear();
+    return eraseFromCaches(this.conduct.engine, this.#holders.slice(0, 1), { signal, ...(keepsHistory && { kept }) });
+  }
+
+  /** Whoever erased the text could not reach this process's memory, nor what it has written since. */
+  async #noticeErasure(signal: Signal): Promise<void> {
+    const { journal } = this.transcript;
+    if (!journal?.wasErasedElsewhere) return;
+    this.#stopWorkAhead();
+    journal.wasErasedElsewhere = false;
+    await this.#eraseCaches(signal, { keepsHistory: false }).catch(() => {});
+  }
+
+  #stopWorkAhead(): void {
+    this.#lookahead?.controller.abort(SUPERSEDED);
+    this.#lookahead = undefined;
+  }
+
+  #lookAhead(): Lookahead {
+    const { history } = this.transcript;
+    const keep = (window: SavedWindow, signal: AbortSignal): Promise<void> =>
+      queues.run(this.#queue, async () => {
+        if (signal.aborted || history.head === null) return;
+        // The next turn queues behind this write, so it gets no more time than one that was aborted.
+        await this.transcript.offer([{ at: history.head, window }], AbortSignal.abort(SUPERSEDED)).catch(() => {});
+      });
+    this.#lookahead ??= new Lookahead(this.#setting, history.view(), history.windowAt(history.head), keep);
+    return this.#lookahead;
+  }
+}
