@@ -115,9 +115,9 @@ export class Journal {
       // A client that retries by itself is refused for the write that it has already made.
       (isAccepted) => isAccepted || hasArrived(),
       async (error) => {
-        // What failed to reach the disk can still be read. After an abort, the next call finds out.
-        const isKnownToFail = error.cause?.syscall?.endsWith("sync") || signal?.aborted;
-        if (isKnownToFail || !(await hasArrived().catch(() => false))) throw error;
+        // Reading back proves nothing if the flush failed. After an abort, it is left to the next call.
+        const skipsReading = error.cause?.syscall?.endsWith("sync") || signal?.aborted;
+        if (skipsReading || !(await hasArrived().catch(() => false))) throw error;
         return true;
       },
     );

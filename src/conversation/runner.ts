@@ -4,7 +4,7 @@ import type { PromptRequest } from "../core/engine";
 import { eraseFromCaches } from "../core/erasure";
 import { hasCode, KvchatError } from "../core/errors";
 import { Serials } from "../core/serial";
-import { withGrace, withSignals } from "../core/signals";
+import { ONLY_GRACE, withGrace, withSignals } from "../core/signals";
 import { Lookahead, SUPERSEDED } from "../turn/lookahead";
 import type { ReplyResult } from "../turn/reply";
 import { refuseFromHandler } from "../turn/tools/reentry";
@@ -97,7 +97,7 @@ export class Runner {
       );
     } catch (error) {
       if (hasStarted || !hasCode(error, "ABORTED")) throw error;
-      // It was given up before it began, so there is nothing to keep.
+      // It was given up before it began. With the signal aborted, this only builds an empty result, and nothing is kept.
       return (await run({ parent: this.transcript.history.head, inputs: [] })).result;
     }
   }
@@ -129,8 +129,8 @@ export class Runner {
   }
 
   get #queue(): string {
-    const { journal, owner, id, createdAt } = this.transcript;
-    return journal ? JSON.stringify([owner, id, createdAt]) : this.#ownQueue;
+    const { journal, owner, id, createdAt, nonce } = this.transcript;
+    return journal ? JSON.stringify([owner, id, createdAt, nonce]) : this.#ownQueue;
   }
 
   get #setting(): Setting {
@@ -183,8 +183,8 @@ export class Runner {
     const keep = (window: SavedWindow, signal: AbortSignal): Promise<void> =>
       queues.run(this.#queue, async () => {
         if (signal.aborted || history.head === null) return;
-        // The next turn queues behind this write, so it gets no more time than one that was aborted.
-        await this.transcript.offer([{ at: history.head, window }], AbortSignal.abort(SUPERSEDED)).catch(() => {});
+        // The next turn queues behind this write.
+        await this.transcript.offer([{ at: history.head, window }], ONLY_GRACE).catch(() => {});
       });
     this.#lookahead ??= new Lookahead(this.#setting, history.view(), history.windowAt(history.head), keep);
     return this.#lookahead;

@@ -26,7 +26,7 @@ export const transcriptOptions = {
   state: optional(stateText, {}),
 };
 
-type Identity = Partial<Omit<ConversationJson, keyof ChangeJson>> & { seal?: string };
+type Identity = Partial<Omit<ConversationJson, keyof ChangeJson>> & { seal?: string; nonce?: string };
 type StoredChange = ChangeJson & { state?: JsonObject };
 type Signal = AbortSignal | undefined;
 
@@ -42,12 +42,14 @@ export class Transcript {
   readonly lineage: string;
   /** A secret that keeps KV state from a snapshot, and all that follows from it, apart. Only a store is told it. */
   seal: string | undefined;
+  /** Tells this log from one of the same name in another store, or from before a deletion. 0.1.0 stored none. */
+  nonce: string | undefined;
   readonly history: History = new History();
   state: JsonObject;
   journal: Journal | undefined;
   #storedState: string;
 
-  constructor({ id = randomUUID(), createdAt = Date.now(), system, owner, state, lineage, seal }: Identity) {
+  constructor({ id = randomUUID(), createdAt = Date.now(), system, owner, state, lineage, seal, nonce }: Identity) {
     const read = readOptions(transcriptOptions, { system, owner, state }, "the conversation options");
     this.id = isKey(id, "id");
     this.createdAt = isTime(createdAt, "createdAt");
@@ -55,6 +57,7 @@ export class Transcript {
     this.owner = read.owner;
     this.lineage = optional(is.string(), this.#ownLineage)(lineage, "lineage");
     this.seal = optional(isKey)(seal, "seal");
+    this.nonce = optional(isKey)(nonce, "nonce");
     this.#storedState = read.state;
     this.state = JSON.parse(this.#storedState);
   }
@@ -103,6 +106,7 @@ export class Transcript {
   }
 
   async storeIn(journal: Journal, signal: Signal): Promise<void> {
+    this.nonce = randomUUID();
     await journal.create(this.#firstRecord(this.history.toChange()), signal);
     this.journal = journal;
   }
@@ -135,7 +139,7 @@ export class Transcript {
   }
 
   async clear(signal: Signal): Promise<void> {
-    // Such a store's rewrite cannot check for other writers, so this write does.
+    // A store without `replace` cannot check for other writers as it rewrites, so this write checks first.
     if (this.journal && !this.journal.store.replace) await this.commit({ clear: true, head: null }, signal);
     await this.rewrite(() => new History().toChange(), signal);
   }
@@ -157,7 +161,7 @@ export class Transcript {
     const changes = records.map(({ data }) => data as StoredChange);
     const whole = isWhole ? await Transcript.fromRecords(changes, nameOf(journal)) : undefined;
     // It may have been deleted, and its id used again.
-    if (whole && (whole.createdAt !== this.createdAt || whole.system !== this.system)) throw journal.conflict();
+    if (whole && (whole.createdAt !== this.createdAt || whole.nonce !== this.nonce)) throw journal.conflict();
     const lastState = (from: News["records"]): string =>
       JSON.stringify(from.findLast(({ data }) => data.state)?.data.state) ?? this.#storedState;
     const [base, stored] = [lastState(records.filter(({ isOwn }) => isOwn)), lastState(records)];
@@ -178,7 +182,11 @@ export class Transcript {
   }
 
   #firstRecord(change: Change): JsonObject {
-    return { ...this.#jsonWith(change), ...(this.seal && { seal: this.seal }) } as unknown as JsonObject;
+    return {
+      ...this.#jsonWith(change),
+      ...(this.nonce && { nonce: this.nonce }),
+      ...(this.seal && { seal: this.seal }),
+    } as unknown as JsonObject;
   }
 }
 

@@ -21,6 +21,8 @@ export type ToolChoice = "auto" | "required" | "none" | { name: string };
 const MAX_ARGUMENTS_LENGTH = 2 ** 22;
 /** llama.cpp takes quadratic time in the keys of an object. */
 const MAX_KEYS = 4096;
+/** Each may be an object to allocate while the event loop waits. */
+const MAX_BRACKETS = 100_000;
 
 /** Mistral's templates insist on nine letters or digits. */
 export function newCallId(): string {
@@ -44,6 +46,8 @@ export function readToolCall(call: ToolCall): ToolCall {
   const { id, name, arguments: given } = expectObject(call, "a tool call");
   const text = expectString(given, "a call's arguments", MAX_ARGUMENTS_LENGTH) || "{}";
   const expected = `the JSON text of an object, with at most ${MAX_KEYS} keys to an object and ${MAX_DEPTH} levels,`;
+  if (text.length > MAX_BRACKETS && text.split(/[[{]/, MAX_BRACKETS + 2).length > MAX_BRACKETS + 1)
+    throw invalid(`at most ${MAX_BRACKETS} opening brackets`, "a call's arguments", text);
   if (!isArgumentObject(text, MAX_KEYS)) throw invalid(expected, "a call's arguments", text);
   return Object.freeze({ id: expectString(id, "a call's id", 256), name: expectToolName(name), arguments: text });
 }

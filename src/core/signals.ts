@@ -5,6 +5,9 @@ import { defer } from "./lifetime";
 /** How long an abort waits for what should still finish, such as storing the reply as far as it got. */
 const GRACE_MS = 500;
 
+/** For a wait that may take that long and no longer. */
+export const ONLY_GRACE = AbortSignal.abort();
+
 type MaybeSignal = AbortSignal | undefined;
 
 /** A signal gets one listener of ours, however many turns share it, since Node warns at the eleventh. */

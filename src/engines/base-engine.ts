@@ -1,11 +1,11 @@
-import { setTimeout } from "node:timers/promises";
+import { setImmediate, setTimeout } from "node:timers/promises";
 import { KvchatError } from "../core/errors";
 import { keepAlive, type Pending, settled } from "../core/lifetime";
 import { following } from "../core/signals";
 
 /** Long enough for a program that sends its next turn at once to cancel an idle task unstarted. */
 const IDLE_DELAY_MS = 2;
-/** A task that leaves the engine idle this long is waiting for the application's code, which may never answer. */
+/** A turn or task that computes nothing for this long may be waiting for the application's code, which may never answer. */
 const PATIENCE_MS = 20;
 
 /** What every engine does about its turns in flight, its idle work and its end. */
@@ -25,7 +25,7 @@ export abstract class BaseEngine implements AsyncDisposable {
   ) {}
 
   /** The engine's own work under way. Idle tasks wait for `computing`, but not for `writing`. */
-  protected abstract work(): { computing: readonly Pending[]; writing?: Pending };
+  protected abstract work(): { computing?: Pending; writing?: Pending };
   protected abstract release(): Promise<void>;
 
   get disposal(): AbortSignal {
@@ -41,7 +41,7 @@ export abstract class BaseEngine implements AsyncDisposable {
 
   idle(): Promise<void> {
     const ahead = (): Pending[] => [this.#idleLoop, ...this.#startedTasks];
-    return keepAlive(settled(() => [...this.turns, ...this.work().computing, this.work().writing, ...ahead()]));
+    return keepAlive(settled(() => [...this.turns, this.work().computing, this.work().writing, ...ahead()]));
   }
 
   /** Fails unfinished turns with `DISPOSED`. A local engine then finishes writing segments, and frees its model. */
@@ -67,13 +67,15 @@ export abstract class BaseEngine implements AsyncDisposable {
     this.#disturbed = true;
   }
 
-  /** One at a time, while the engine is quiet. It never holds the process open. */
+  /** Starts them one by one, while the engine is quiet. It never holds the process open. */
   async #runIdleTasks(): Promise<void> {
     do {
-      await settled(() => this.work().computing);
+      await settled(() => [this.work().computing]);
+      // A turn ends a moment after its last step.
+      if (this.turns.size > 0) await setImmediate();
       this.#disturbed = false;
-      await setTimeout(IDLE_DELAY_MS, undefined, { ref: false });
-      if (this.#disturbed) continue;
+      await setTimeout(this.turns.size > 0 ? PATIENCE_MS : IDLE_DELAY_MS, undefined, { ref: false });
+      if (this.#disturbed || this.work().computing) continue;
       const task = this.#idleTasks.shift();
       if (!task || task.signal.aborted) continue;
       // Work done ahead is optional: the turn that needs it does it again, and reports any error.

@@ -6,7 +6,7 @@ import { withGrace, withSignals } from "../core/signals";
 import { BaseEngine } from "./base-engine";
 
 /** A usual template's tokens around each message. */
-const MESSAGE_OVERHEAD = 4;
+export const MESSAGE_OVERHEAD = 4;
 const MAX_IDLE_TASKS = 64;
 
 export type Abortable = GenerationOptions & { signal: AbortSignal };
@@ -47,8 +47,8 @@ export abstract class StatelessEngine extends BaseEngine implements Engine {
   /** There is nothing to evaluate ahead. */
   async prepare(): Promise<void> {}
 
-  protected work(): { computing: [] } {
-    return { computing: [] };
+  protected work(): { computing?: undefined } {
+    return {};
   }
 
   protected async release(): Promise<void> {

@@ -1,6 +1,7 @@
-import { expectOneOf, is, isKey, optional } from "../core/checks";
+import { expectOneOf, invalid, is, isKey, optional } from "../core/checks";
 import type { Claim } from "../core/claims";
 import type { JsonObject } from "../core/json";
+import { isWithin, MAX_DEPTH } from "../core/json";
 import type { MessageInput, PromptMessage } from "../core/messages";
 import type { Completion } from "../turn/whole-history/complete";
 import type { WindowPolicy } from "../turn/window/policy";
@@ -18,6 +19,7 @@ export interface Chain {
 }
 
 const KNOWN = ["input", "instructions", "previous_response_id", "max_output_tokens", "text", "reasoning", "truncation"];
+const MAX_METADATA_KEYS = 1024;
 const DEFAULTS = { background: false, include: [], top_logprobs: 0 };
 const UNFINISHED = { object: "response", status: "in_progress", error: null, incomplete_details: null, output: [] };
 /** A response repeats these parameters, or gives their defaults. */
@@ -42,6 +44,8 @@ export async function modelResponse(
   const body = readBody(given, KNOWN, DEFAULTS);
   const { format, verbosity } = (body.text ?? {}) as Body;
   if ((verbosity ?? "medium") !== "medium") throw unsupported("text.verbosity");
+  if (!isWithin(body.metadata, MAX_DEPTH, MAX_METADATA_KEYS))
+    throw invalid(`at most ${MAX_METADATA_KEYS} keys`, "metadata", "more");
   const truncation = expectOneOf(body.truncation ?? (policy ? "auto" : "disabled"), "truncation", ["auto", "disabled"]);
   const [id, previousId] = [
     newId("resp"),

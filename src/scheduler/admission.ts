@@ -4,7 +4,7 @@ import { reusableLength, shareableLength } from "../prompt/prompt";
 import { cellsOf } from "../prompt/spans";
 import { FairQueue } from "./fair-queue";
 import { type Job, RunningJob } from "./job";
-import { whoGivesWay } from "./room";
+import { firstToPause, whoGivesWay } from "./room";
 
 /** Sharing fewer tokens than this is not worth waiting a batch for. */
 const WORTH_WAITING = 16;
@@ -25,18 +25,18 @@ export class Admission {
   readonly hits: HitCounts = { live: 0, memory: 0, none: 0 };
   readonly #foreground = new FairQueue<Job>((job) => job.owner);
   readonly #background = new FairQueue<Job>(() => undefined);
-  /** Waiting jobs that have a ticket: those that were paused, and the first that found no room. */
-  #due: Job[] = [];
+  /** Waiting jobs that have a ticket: those that were paused, and one that has yet to start. */
+  #ticketed: Job[] = [];
   #tickets = 0;
-  /** These found no room, and there is no more until a job leaves. */
-  readonly #tooLarge = new Set<Job>();
-  /** These filled the pool as they ran, so going on before another job ends would only thrash. */
-  readonly #crowdedOut = new Set<Job>();
+  /** These found no sequence or too few cells, and that holds until a job leaves. */
+  readonly #refused = new Set<Job>();
+  /** Going on would only thrash, until one of these running jobs has left. */
+  readonly #heldBack = new WeakMap<Job, readonly RunningJob[]>();
 
   constructor(private readonly cache: PrefixCache) {}
 
   get waiting(): number {
-    return this.#foreground.size + this.#due.length;
+    return this.#foreground.size + this.#ticketed.length;
   }
 
   get hasForeground(): boolean {
@@ -59,16 +59,16 @@ export class Admission {
 
   withdraw(job: Job): void {
     this.#queueOf(job).remove(job);
-    this.#due = this.#due.filter((other) => other !== job);
+    this.#refused.delete(job);
+    this.#ticketed = this.#ticketed.filter((other) => other !== job);
   }
 
   all(): Job[] {
-    return [...this.active.map(({ job }) => job), ...this.#due, ...this.#foreground, ...this.#background];
+    return [...this.#running, ...this.#ticketed, ...this.#foreground, ...this.#background];
   }
 
   async update(): Promise<void> {
     this.releaseFinished();
-    if (this.active.length === 0) this.#crowdedOut.clear();
     for (let next = this.#next(); next; next = this.#next()) {
       const { job, givingWay } = next;
       await this.#start(job, givingWay).catch((error) => {
@@ -81,18 +81,22 @@ export class Admission {
   releaseFinished(): void {
     for (const running of this.#leaving()) {
       this.#release(running);
-      this.#crowdedOut.clear();
       if (!running.job.ended) this.add(running.job);
     }
   }
 
-  /** Frees cells after a batch found none: an idle sequence's first, then the newest job's. */
+  /** Frees cells after a batch found none: an idle sequence's first, then a running job's. */
   async makeRoom(): Promise<void> {
     if (await this.cache.makeRoom()) return;
-    const newest = this.active.slice(1).at(-1);
-    if (newest === undefined) throw new KvchatError("CACHE_FULL", "The KV pool cannot hold one conversation");
-    await this.#pause(newest, { keepsTicket: true });
-    this.#crowdedOut.add(newest.job);
+    const paused = firstToPause(this.active);
+    if (paused === undefined) throw new KvchatError("CACHE_FULL", "The KV pool cannot hold one conversation");
+    await this.#pause(paused, { keepsTicket: true });
+    // The count of cells can be too hopeful, as when equal prefixes were loaded apart.
+    if (whoGivesWay(this.cache, this.#running, paused.job)) this.#heldBack.set(paused.job, this.active);
+  }
+
+  get #running(): Job[] {
+    return this.active.map(({ job }) => job);
   }
 
   #leaving(): RunningJob[] {
@@ -104,11 +108,12 @@ export class Admission {
       const [job] = this.active.length === 0 ? this.#background : [];
       return job && { job, givingWay: [] };
     }
-    const running = this.active.map(({ job }) => job);
+    const running = this.#running;
     let passedOver = 0;
-    for (const job of [...this.#due, ...this.#foreground]) {
-      const isKnownToWait = this.#tooLarge.has(job) || this.#crowdedOut.has(job);
-      const givingWay = isKnownToWait ? undefined : whoGivesWay(this.cache, running, job);
+    for (const job of [...this.#ticketed, ...this.#foreground]) {
+      const awaited = this.#heldBack.get(job) ?? [];
+      if (awaited.length > 0 && awaited.every((other) => this.active.includes(other))) continue;
+      const givingWay = this.#refused.has(job) ? undefined : whoGivesWay(this.cache, running, job);
       if (givingWay === undefined) this.#keepWaiting(job);
       else if (!this.#gainsByWaiting(job)) return { job, givingWay };
       else if (++passedOver === MAX_PASSED_OVER) break;
@@ -118,11 +123,11 @@ export class Admission {
 
   /** Only one job at a time gets its ticket early, so that owners still take turns. */
   #keepWaiting(job: Job): void {
-    this.#tooLarge.add(job);
-    if (job.ticket < Infinity || this.#due.some(({ cachedTokens }) => cachedTokens === undefined)) return;
+    this.#refused.add(job);
+    if (job.ticket < Infinity || this.#ticketed.some(({ hasStarted }) => !hasStarted)) return;
     this.#foreground.remove(job);
     job.ticket = ++this.#tickets;
-    this.#due.push(job);
+    this.#ticketed.push(job);
   }
 
   #gainsByWaiting(job: Job): boolean {
@@ -153,9 +158,9 @@ export class Admission {
     for (const other of this.active.filter((running) => givingWay.includes(running.job)))
       await this.#pause(other, { keepsTicket: other.job.ticket > job.ticket });
     const lease = await this.cache.borrow(job.contents, job.reusable);
-    if (lease === undefined) return void this.#crowdedOut.add(job);
+    if (lease === undefined) return void this.#heldBack.set(job, this.active);
     this.withdraw(job);
-    if (job.output && job.cachedTokens === undefined) this.hits[lease.tier]++;
+    if (job.output && !job.hasStarted) this.hits[lease.tier]++;
     job.cachedTokens ??= cellsOf(job.contents, lease.sequence.length);
     job.ticket = Math.min(job.ticket, ++this.#tickets);
     this.active = [...this.active, new RunningJob(job, lease.sequence)].sort((a, b) => a.job.ticket - b.job.ticket);
@@ -164,17 +169,25 @@ export class Admission {
 
   async #pause(running: RunningJob, { keepsTicket }: { keepsTicket: boolean }): Promise<void> {
     const { job, sequence } = running;
+    const evaluated = sequence.length;
     await this.cache.evict(sequence);
     this.#release(running);
     if (job.ended) return;
-    if (keepsTicket) this.#due = [...this.#due, job].sort((a, b) => a.ticket - b.ticket);
+    // If the RAM tier could not keep it, each such pause would cost its whole prompt again.
+    const isLost = this.cache.available(job.contents, job.reusable).length < evaluated - WORTH_WAITING;
+    if (isLost)
+      this.#heldBack.set(
+        job,
+        this.active.filter((other) => other.job.owner === job.owner),
+      );
+    if (keepsTicket) this.#ticketed = [...this.#ticketed, job].sort((a, b) => a.ticket - b.ticket);
     else this.add(job);
   }
 
   #release(running: RunningJob): void {
     this.cache.giveBack(running.sequence);
     this.active = this.active.filter((other) => other !== running);
-    this.#tooLarge.clear();
+    this.#refused.clear();
   }
 
   #queueOf(job: Job): FairQueue<Job> {

@@ -11,12 +11,14 @@ export class FairQueue<T> {
     this.size++;
   }
 
-  /** The item's owner goes to the back. */
+  /** The item's owner goes to the back, unless an earlier item of the owner's is still waiting. */
   remove(item: T): void {
     const owner = this.ownerOf(item);
     const line = this.#lines.get(owner);
+    const [first] = line ?? [];
     if (!line?.delete(item)) return;
     this.size--;
+    if (item !== first) return;
     this.#lines.delete(owner);
     if (line.size > 0) this.#lines.set(owner, line);
   }

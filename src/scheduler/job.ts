@@ -48,6 +48,10 @@ export class Job {
     this.contents = { ...prompt, tokens, lastStop };
   }
 
+  get hasStarted(): boolean {
+    return this.cachedTokens !== undefined;
+  }
+
   /** The prompt and the tokens sampled so far. */
   get known(): Prompt {
     return { ...this.contents, tokens: this.contents.tokens.subarray(0, this.length) };

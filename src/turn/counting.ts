@@ -3,6 +3,15 @@ import type { Generation } from "../core/generation";
 import { breather } from "../core/lifetime";
 import { createMessage, type Message, type MessageInput, readMessageInput, type Timings } from "../core/messages";
 
+/** Below this, counting all of a message takes no time to speak of. */
+const LONG_MESSAGE = 2 ** 16;
+
+/** Throws `CONTEXT_OVERFLOW` for a message that is far longer than the window, without counting all of it. */
+export async function refuseIfHopeless(engine: Engine, message: MessageInput): Promise<void> {
+  if (message.content.length > LONG_MESSAGE)
+    await engine.refuseIfHopeless?.({ owner: undefined, system: undefined, messages: [message], time: 0 });
+}
+
 export async function measureMessage(engine: Engine, input: MessageInput): Promise<Message> {
   return createMessage({ ...input, tokens: await countMessage(engine, input) });
 }

@@ -15,6 +15,8 @@ export const SUPERSEDED = "superseded";
 export class Lookahead {
   /** Whoever changes the history aborts it. */
   readonly controller = new AbortController();
+  /** Aborted once somebody waits for the window, which must then no longer wait for an idle engine. */
+  readonly #hurry = new AbortController();
   #selection: Promise<Selection> | undefined;
   #draft: AbortController | undefined;
 
@@ -33,6 +35,7 @@ export class Lookahead {
 
   /** Resolves when the draft is evaluated, a newer one has taken its place, or `signal` is aborted. */
   prefill(draft: string, signal?: AbortSignal): Promise<void> {
+    this.#hurry.abort(SUPERSEDED);
     return keepAlive(this.#prepare(draft, false, signal));
   }
 
@@ -43,7 +46,7 @@ export class Lookahead {
     this.#draft?.abort(SUPERSEDED);
     this.#draft = controller;
     try {
-      const { request } = await untilAborted(signal, () => this.#selected(background));
+      const { request } = await untilAborted(signal, () => this.#selected());
       await engine.prepare(draft ? { ...request, draft } : request, { signal, background });
     } catch (error) {
       if (!signal.aborted) throw error;
@@ -53,17 +56,17 @@ export class Lookahead {
   }
 
   /** Chosen once, unless that fails. */
-  #selected(background: boolean): Promise<Selection> {
+  #selected(): Promise<Selection> {
     const signals = [this.controller.signal, this.setting.engine.disposal];
-    this.#selection ??= withSignals(signals, (signal) => this.#select(signal, background)).catch((error) => {
+    this.#selection ??= withSignals(signals, (signal) => this.#select(signal)).catch((error) => {
       this.#selection = undefined;
       throw error;
     });
     return this.#selection;
   }
 
-  async #select(signal: AbortSignal, background: boolean): Promise<Selection> {
-    const selector = new WindowSelector(this.setting, this.history, signal, { background });
+  async #select(signal: AbortSignal): Promise<Selection> {
+    const selector = new WindowSelector(this.setting, this.history, signal, { hurry: this.#hurry.signal });
     const selection = await selector.select(this.window, { maxTokens: this.history.at(-1)?.tokens });
     const next = savedWindow(selection.window, this.window.reported);
     if (!signal.aborted && !isDeepStrictEqual(next, this.window)) await this.keep(next, this.controller.signal);

@@ -3,7 +3,7 @@ import { hasCode } from "../core/errors";
 import { addUsage, type Emit, emptyUsage, type Generation, type StopReason } from "../core/generation";
 import { type Message, type MessageInput, unansweredCalls } from "../core/messages";
 import { withGrace, withSignals } from "../core/signals";
-import { measureMessage, replyMessage, timingsOf } from "./counting";
+import { measureMessage, refuseIfHopeless, replyMessage, timingsOf } from "./counting";
 import { LongResults } from "./long-results";
 import { Lookahead, SUPERSEDED } from "./lookahead";
 import type { ReplyResult } from "./reply";
@@ -62,7 +62,10 @@ class Turn {
   }
 
   async run(): Promise<TurnOutcome> {
-    for (const input of this.input.inputs) this.#added.push(await measureMessage(this.setting.engine, input));
+    for (const input of this.input.inputs) {
+      if (input.role === "user") await refuseIfHopeless(this.setting.engine, input);
+      this.#added.push(await measureMessage(this.setting.engine, input));
+    }
     for (;;) {
       const step = await this.#stepThatFits();
       this.#added.push(step.message);
@@ -82,7 +85,7 @@ class Turn {
       } catch (error) {
         if (signal.aborted && error === signal.reason) return this.#emptyStep("aborted");
         if (!hasCode(error, "CONTEXT_OVERFLOW") || waiter === undefined) throw error;
-        if (await this.#results.withholdLongest(this.#history)) continue;
+        if (await this.#results.makeRoom(this.#history)) continue;
         // Results must be recorded, or their calls would wait for ever.
         if (this.#history.at(-1)?.role === "tool") return this.#emptyStep("contextFull");
         throw error;

@@ -261,3 +261,43 @@ test("any number of drafts, and of turns on one signal, print no warning", async
   await setTimeout(1);
   expect(warn).not.toHaveBeenCalled();
 });
+
+test("a policy that hangs in mid-reply holds up nobody's idle work", async () => {
+  const engine = await tinyEngine({ contextSize: 64 });
+  const hang = vi.fn(({ previous }) => (hang.mock.calls.length > 1 ? new Promise(() => {}) : previous));
+  const reply = new Conversation(engine, { window: { select: hang } }).send("hi", { ...short, maxTokens: 200 });
+  await vi.waitFor(() => expect(hang).toHaveBeenCalledTimes(2));
+  const other = vi.fn(({ previous }) => previous);
+  await new Conversation(engine, { window: { select: other } }).send("hi", short);
+  await vi.waitFor(() => expect(other).toHaveBeenLastCalledWith(expect.objectContaining({ ahead: true })), 5000);
+  reply.abort();
+  expect(await reply).toMatchObject({ stopReason: "aborted", text: expect.stringMatching(/./) });
+});
+
+test("a prefill does not wait for others' replies because its window was begun in the background", async () => {
+  const engine = await tinyEngine({ contextSize: 4096 });
+  const neighbour = defer();
+  const select = async ({ ahead, previous, generate }) => {
+    if (!ahead) return previous;
+    const stream = new Conversation(engine).send("go", { ...short, maxTokens: 3000 });
+    await stream[Symbol.asyncIterator]().next();
+    neighbour.resolve({ stream });
+    await generate([{ role: "user", content: "Summarize" }], short);
+    return previous;
+  };
+  const chat = new Conversation(engine, { window: { select } });
+  await chat.send("hi", short);
+  const [{ stream }] = await Promise.all([neighbour.promise, setTimeout(30)]);
+  await chat.prefill("hello there");
+  stream.abort();
+  expect((await stream).stopReason).toBe("aborted");
+});
+
+test("a copy of the same name in another store has a queue of its own", async () => {
+  const { engine, chat, location } = await stored("list", undefined);
+  const archive = memoryStore();
+  const copy = await Conversation.create(engine, { ...location, store: archive, from: chat });
+  archive.append = () => new Promise(() => {});
+  copy.saveState();
+  expect((await chat.send("go")).text).toBe("ok");
+});

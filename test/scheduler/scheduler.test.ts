@@ -237,3 +237,48 @@ test("a step that fails takes only its own jobs with it", async () => {
   ]);
   await expectColdEqual(engine.model, watch.draws.slice(-3));
 });
+
+test("a pool that fills pauses the owner with the most jobs, not a small newcomer", async () => {
+  const engine = await tinyEngine({ contextSize: 2048 });
+  const watch = watchDecodes();
+  const hogs = [1, 2, 3].map((seed) => new Conversation(engine, { owner: "a" }).send(words(450, seed), lasting(1400)));
+  await Promise.all(hogs.map(firstToken));
+  const before = watch.batches.length;
+  await new Conversation(engine, { owner: "b" }).send("hi", lasting(400));
+  expect(watch.batches.length - before).toBeLessThan(420);
+  for (const reply of hogs) reply.abort();
+});
+
+test("a large request is not starved by its own owner's small ones", async () => {
+  const engine = await tinyEngine({ contextSize: 512 });
+  let [isServed, othersServed] = [false, 0];
+  const send = (owner, count, seed) => new Conversation(engine, { owner }).send(words(count, seed), lasting(20));
+  const keepSending = async (owner, count, first) => {
+    for (let seed = first; !isServed && othersServed < 40; seed++) {
+      await send(owner, count, seed);
+      if (owner === "hog") othersServed++;
+    }
+  };
+  const traffic = Promise.all([
+    ...[100, 200, 300, 400].map((seed) => keepSending("hog", 280, seed)),
+    keepSending("me", 2, 0),
+  ]);
+  await vi.waitFor(() => expect(othersServed).toBeGreaterThan(0), { interval: 1 });
+  const before = othersServed;
+  await send("me", 280, 7);
+  isServed = true;
+  expect(othersServed - before).toBeLessThan(6);
+  await traffic;
+});
+
+test("a job whose state the RAM tier cannot keep is not evaluated again for each newcomer", async () => {
+  const engine = await tinyEngine({ parallel: 2, cache: { memoryBytes: 0 } });
+  const long = [1, 2].map((seed) => new Conversation(engine, { owner: "a" }).send(words(500, seed), lasting(300)));
+  await Promise.all(long.map(firstToken));
+  for (let count = 0; count < 15; count++) {
+    await new Conversation(engine, { owner: "b" }).send("hi", lasting(1));
+    await new Promise((resolve) => setTimeout(resolve, 2));
+  }
+  for (const { usage } of await Promise.all(long))
+    expect(usage.evaluatedTokens).toBeLessThanOrEqual(2 * usage.promptTokens);
+});

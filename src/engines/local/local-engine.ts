@@ -113,13 +113,13 @@ export class LocalEngine extends BaseEngine implements Engine {
   }
 
   async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
-    const turn = this.#waitingRoom.admit(request.owner, options.signal, async (place) => {
+    const turn = this.#waitingRoom.admit(request.owner, options.signal, async (seat) => {
       await this.refuseIfHopeless(request);
       const onEvent: Emit = (event) => {
-        place.hasBegun = true;
+        seat.hasBegun = true;
         hooks.onEvent?.(event);
       };
-      const settings = { ...readGenerationOptions(options), signal: place.signal };
+      const settings = { ...readGenerationOptions(options), signal: seat.signal };
       return generateLocally(this.#generation, request, settings, { ...hooks, onEvent });
     });
     const generation = await this.track(turn);
@@ -166,8 +166,8 @@ export class LocalEngine extends BaseEngine implements Engine {
     };
   }
 
-  protected work(): { computing: Pending[]; writing: Pending } {
-    return { computing: [...this.turns, this.#scheduler.loop], writing: this.blobs?.writing };
+  protected work(): { computing: Pending; writing: Pending } {
+    return { computing: this.#scheduler.loop, writing: this.blobs?.writing };
   }
 
   protected async release(): Promise<void> {

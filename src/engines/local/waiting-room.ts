@@ -1,14 +1,13 @@
 import { KvchatError } from "../../core/errors";
 import { following } from "../../core/signals";
 
-export interface Place {
-  /** Follows the turn's own signal, and is also aborted if the turn loses its place. */
+export interface Seat {
+  /** Follows the turn's own signal, and is also aborted if the turn loses its seat. */
   readonly signal: AbortSignal;
-  /** Set with the reply's first event, after which the place is safe. */
+  /** Set with the reply's first event, after which the seat is safe. */
   hasBegun: boolean;
+  unseat(): void;
 }
-
-type Seat = Place & { unseat(): void };
 
 /** Bounds the turns that run or wait. One owner may take all the room, but gives it up as others come. */
 export class WaitingRoom {
@@ -23,7 +22,7 @@ export class WaitingRoom {
   async admit<T>(
     owner: string | undefined,
     signal: AbortSignal | undefined,
-    turn: (place: Place) => Promise<T>,
+    turn: (seat: Seat) => Promise<T>,
   ): Promise<T> {
     if (this.#size >= this.running + this.maxQueue) this.#makeRoomFor(owner);
     const { controller, release } = following(signal);

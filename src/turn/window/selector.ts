@@ -1,7 +1,8 @@
 import type { Engine, PromptRequest } from "../../core/engine";
 import { contextOverflow, throwIfAborted } from "../../core/errors";
+import type { GenerationOptions } from "../../core/generation-options";
 import type { PromptMessage } from "../../core/messages";
-import { untilAborted } from "../../core/signals";
+import { untilAborted, withSignals } from "../../core/signals";
 import type { Tool } from "../tools/tool";
 import { compose, snapToTurn } from "./compose";
 import { type HistoryView, lastQuestion } from "./history-view";
@@ -38,8 +39,8 @@ export class WindowSelector {
     private readonly setting: Setting,
     private readonly history: HistoryView,
     private readonly signal: AbortSignal,
-    /** Given between turns. */
-    private readonly ahead?: { background: boolean },
+    /** Given between turns. The model then works in the background, until `hurry` is aborted. */
+    private readonly ahead?: { hurry: AbortSignal },
   ) {}
 
   async select(previous: Window, { reserved = 0, maxTokens }: Partial<ReplyRoom>): Promise<Selection> {
@@ -86,16 +87,20 @@ export class WindowSelector {
       measure: (window) => engine.measure(this.#requestFor(snapToTurn(history, window))),
       compose: (window, end) => compose(history, snapToTurn(history, window), end),
       count: (messages) => engine.measure(this.#request(messages)),
-      generate: async (messages, options) => {
-        const hooks = { ...this.ahead, direct: true };
-        const { text } = await engine.generate(this.#request(messages), { ...options, signal }, hooks);
-        throwIfAborted(signal, "The turn");
-        return text;
-      },
+      generate: (messages, options) => this.#generate(this.#request(messages), options),
     };
     const window = snapToTurn(history, readWindow(await untilAborted(signal, () => policy.select(view))));
     const request = this.#requestFor(window);
     return { history, window, request, tokens: await engine.measure(request) };
+  }
+
+  async #generate(request: PromptRequest, options: GenerationOptions): Promise<string> {
+    const hurry = this.ahead?.hurry.aborted ? undefined : this.ahead?.hurry;
+    const { text, stopReason } = await withSignals([this.signal, hurry], (signal) =>
+      this.setting.engine.generate(request, { ...options, signal }, { background: hurry !== undefined, direct: true }),
+    );
+    throwIfAborted(this.signal, "The turn");
+    return stopReason === "aborted" && hurry?.aborted ? this.#generate(request, options) : text;
   }
 
   #requestFor(window: Window): PromptRequest {

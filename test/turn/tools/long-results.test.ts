@@ -41,7 +41,7 @@ test("no sequence of results leaves a conversation unable to go on or to open", 
   const call = fc.oneof(size.map(dumping), fc.constant({ name: "ask" }));
   const steps = fc.array(fc.array(call, { minLength: 1, maxLength: 5 }), { minLength: 1, maxLength: 12 });
   const stopReasons = new Set();
-  const walk = async (script, answerSize, maxSteps) => {
+  const walk = async (script, answerSize, maxSteps, pinned) => {
     const replies = [...script.map((toolCalls) => ({ toolCalls })), "done"];
     let isOver = false;
     const engine = scriptedEngine(
@@ -49,7 +49,7 @@ test("no sequence of results leaves a conversation unable to go on or to open", 
       { contextSize: 300 },
     );
     const location = { store: memoryStore(), id: "c1", tools };
-    let reply = await (await Conversation.create(engine, location)).send("go", { maxSteps });
+    let reply = await (await Conversation.create(engine, location)).send("go", { maxSteps, pinned });
     while (reply.toolCalls.length > 0) {
       const answers = reply.toolCalls.map(({ id }) => ({ callId: id, result: text(answerSize) }));
       reply = await (await Conversation.open(engine, location)).answer(answers, { maxSteps });
@@ -58,7 +58,7 @@ test("no sequence of results leaves a conversation unable to go on or to open", 
     isOver = true;
     expect((await (await Conversation.open(engine, location)).send("and?")).text).toBe("fine");
   };
-  await fc.assert(fc.asyncProperty(steps, size, fc.constantFrom(1, 16), walk), { seed: 1, numRuns: 150 });
+  await fc.assert(fc.asyncProperty(steps, size, fc.constantFrom(1, 16), fc.boolean(), walk), { seed: 1, numRuns: 150 });
   expect(stopReasons).toEqual(new Set(["end", "maxSteps", "contextFull"]));
 });
 
