@@ -1,5 +1,6 @@
 // This file is built twice, as CommonJS and as a module, so that it extends the same copy of LangChain's
 // classes as the application. Hence the ".js" in its imports.
+
 import type { CallbackManagerForLLMRun } from "@langchain/core/callbacks/manager";
 import { BaseListChatMessageHistory } from "@langchain/core/chat_history";
 import type { BaseLanguageModelInput, StructuredOutputMethodOptions } from "@langchain/core/language_models/base";
@@ -24,6 +25,7 @@ import { toJsonSchema } from "@langchain/core/utils/json_schema";
 import { Conversation } from "../conversation/conversation.js";
 import type { StoreLocation } from "../conversation/journal.js";
 import type { ToolChoice } from "../core/calls.js";
+import { claimFor, holderOf } from "../core/claims.js";
 import { type Engine, expectEngine } from "../core/engine.js";
 import { hasCode } from "../core/errors.js";
 import type { JsonObject } from "../core/json.js";
@@ -56,6 +58,8 @@ type Structured<Output> = Runnable<BaseLanguageModelInput, Output>;
 
 /** Each lost race is another writer's success, so only a broken store uses them all. */
 const MAX_ATTEMPTS = 100;
+/** A symbol, so that it stays out of the keys of LangChain's cache of replies. */
+const SESSION = Symbol("session");
 const ROLES: Record<string, string> = { human: "user", ai: "assistant" };
 
 /**
@@ -83,8 +87,9 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
     options?: Partial<ChatKvchatCallOptions>,
   ): [RunnableConfig, this["ParsedCallOptions"]] {
     const [config, call] = super._separateRunnableConfigFromCallOptionsCompat(options);
-    const owner = call.owner === undefined ? config.configurable?.owner : call.owner;
-    return [config, owner === undefined ? call : { ...call, owner }];
+    const { owner, sessionId, thread_id } = config.configurable ?? {};
+    const session = { [SESSION]: sessionId ?? thread_id };
+    return [config, { ...call, ...(call.owner === undefined && owner !== undefined && { owner }), ...session }];
   }
 
   override bindTools(
@@ -127,10 +132,14 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
     options: this["ParsedCallOptions"],
     runManager?: CallbackManagerForLLMRun,
   ): AsyncGenerator<ChatGenerationChunk> {
+    const owner = options.owner === undefined ? this.#settings.owner : options.owner;
+    const session = (options as { [SESSION]?: unknown })[SESSION];
     const reply = complete(this.#engine, {
       ...this.#settings,
       ...options.settings,
-      ...(options.owner !== undefined && { owner: options.owner }),
+      ...(owner !== undefined && { owner }),
+      // Clearing the history of this name then erases what the call leaves in the caches.
+      claim: typeof session === "string" ? claimFor(owner, [holderOf(owner, session)]) : undefined,
       schema: options.schema,
       ...(options.stop && { stop: options.stop }),
       messages: toInputs(messages),

@@ -28,7 +28,7 @@ export async function deleteOwner(engine: Engine, location: OwnerLocation): Prom
     const { list, delete: remove } = guarded(store, signal);
     const tried = new Set<string>();
     let deleted = 0;
-    // A conversation that is written to meanwhile moves to the first page, so the listing is repeated until it is stale.
+    // A conversation that is written to meanwhile moves to the first page, so the listing is repeated until it shows nothing new.
     for (let before = -1; tried.size > before; ) {
       before = tried.size;
       let cursor: string | undefined;

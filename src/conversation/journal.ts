@@ -1,6 +1,6 @@
 import { randomBytes } from "node:crypto";
 import { invalid, is, isKey, isOwner, type Options, optional, readOptions } from "../core/checks";
-import { KvchatError } from "../core/errors";
+import { hasCode, KvchatError } from "../core/errors";
 import type { JsonObject } from "../core/json";
 import { guarded } from "../stores/guarded";
 import { deleteLog, deleteSpare, readLog, replaceLog } from "../stores/replacing";
@@ -50,6 +50,13 @@ export class Journal {
     const result = await use(records.map(({ data }) => data));
     this.#version = records.at(-1)?.version ?? null;
     return result;
+  }
+
+  /** Empty if there is no log. */
+  readIfAny<T>(signal: Signal): Promise<T[]> {
+    const none = (error: unknown): Promise<T[]> =>
+      hasCode(error, "NOT_FOUND") ? Promise.resolve([]) : Promise.reject(error);
+    return this.read(async (records) => records as T[], signal).catch(none);
   }
 
   /** Hands any news to `absorb`, and returns it. `CONFLICT` if another process has changed the conversation. */

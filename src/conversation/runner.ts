@@ -32,6 +32,10 @@ export class Runner {
   readonly #ttlMs: number | undefined;
   /** Renewed whenever the history is known to be current, so that a stale one cannot cache what was erased. */
   #claim: Claim;
+  /** In a fork: the claim on the messages that it began with. */
+  readonly #inherited: Claim | undefined;
+  /** A fork may go on after its original was erased, but what it has of that text must not reach the disk again. */
+  #hasErasedText = false;
   #lookahead: Lookahead | undefined;
   readonly #ownQueue = randomUUID();
 
@@ -40,11 +44,17 @@ export class Runner {
     readonly conduct: Conduct,
     parent?: Runner,
   ) {
+    const { owner, id, seal, journal } = transcript;
     const ancestors = parent ? parent.#holders : [];
     const kept = ancestors.length > MAX_ANCESTORS ? ancestors.toSpliced(-2, 1) : ancestors;
-    this.#holders = [holderOf(transcript.owner, transcript.id), ...kept];
-    this.#ttlMs = parent ? parent.#ttlMs : transcript.journal?.store.ttlMs;
+    // A snapshot may name any conversation. Erasing that one reaches it, but not the other way round.
+    const isRestored = seal !== undefined && !journal && !parent;
+    this.#holders = [...(isRestored ? [holderOf(owner, seal)] : []), holderOf(owner, id), ...kept];
+    this.#ttlMs = parent ? parent.#ttlMs : journal?.store.ttlMs;
     this.#claim = this.#newClaim();
+    if (parent === undefined) return;
+    this.#inherited = { ...parent.#claim, expiresAt: Infinity };
+    this.#hasErasedText = parent.#hasErasedText;
   }
 
   fork(): Runner {
@@ -117,7 +127,7 @@ export class Runner {
     });
   }
 
-  /** Erases the caches after `rewrite`, even if that fails, since it may still reach the store. */
+  /** Erases the caches after `rewrite`, even if that fails, since a failed rewrite may still reach the store. */
   async erasing(signal: Signal, rewrite: () => Promise<void>): Promise<void> {
     try {
       await rewrite();
@@ -135,7 +145,9 @@ export class Runner {
 
   get #setting(): Setting {
     const { system, createdAt: time } = this.transcript;
-    return { ...this.conduct, ...homeOf(this.transcript), system, time, claim: this.#claim };
+    this.#hasErasedText ||= isVoid(this.#inherited);
+    const home = { ...homeOf(this.transcript), ...(this.#hasErasedText && { cacheKey: undefined }) };
+    return { ...this.conduct, ...home, system, time, claim: this.#claim };
   }
 
   async #inTurn<T>(callers: Signal, task: Task<T>): Promise<T> {

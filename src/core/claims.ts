@@ -4,13 +4,13 @@ import { sweepTime } from "./alarm";
 import { digest } from "./digest";
 
 export interface Claim {
-  /** Erasing any of these voids it: the conversation, those that it was forked from, and its owner. */
+  /** Erasing any of these voids it. In order: the conversation, those that it was forked from, and its owner. */
   readonly holders: readonly string[];
   /** How many erasures there had been when it was made. Later ones void it. */
-  readonly since: number;
+  readonly erasuresBefore: number;
   /** The `ttlMs` of the store that has the text. */
   readonly ttlMs: number | undefined;
-  /** Milliseconds since 1970, or Infinity. */
+  /** Milliseconds erasuresBefore 1970, or Infinity. */
   readonly expiresAt: number;
 }
 
@@ -26,7 +26,12 @@ export function holderOf(owner: string | undefined, id?: string): string {
 
 export function claimFor(owner: string | undefined, conversations: readonly string[], ttlMs?: number): Claim {
   const holders = owner === undefined ? conversations : [...conversations, holderOf(owner)];
-  return { holders, since: erasures, ttlMs, expiresAt: ttlMs === undefined ? Infinity : sweepTime(Date.now(), ttlMs) };
+  return {
+    holders,
+    erasuresBefore: erasures,
+    ttlMs,
+    expiresAt: ttlMs === undefined ? Infinity : sweepTime(Date.now(), ttlMs),
+  };
 }
 
 export function voidClaimsOf(holder: string): void {
@@ -40,7 +45,7 @@ export function voidClaimsOf(holder: string): void {
 
 export function isVoid(claim: Claim | undefined): boolean {
   if (claim === undefined) return false;
-  const { holders, since, expiresAt } = claim;
+  const { holders, erasuresBefore, expiresAt } = claim;
   if (expiresAt < Infinity && expiresAt <= Date.now()) return true;
-  return since < erasures && holders.some((holder) => (lastErasures.get(holder) ?? 0) > since);
+  return erasuresBefore < erasures && holders.some((holder) => (lastErasures.get(holder) ?? 0) > erasuresBefore);
 }

@@ -22,6 +22,11 @@ export interface Home {
   readonly previousCacheKey?: string;
 }
 
+/** Whether it comes from a caller that sends its whole history, and so may share its folder of blobs with others. */
+export function isWholeHistory({ previousCacheKey }: Home): boolean {
+  return previousCacheKey !== undefined;
+}
+
 /** Everything that decides a prompt's tokens, and who may share them. */
 export interface PromptRequest extends Home {
   readonly system: string | undefined;

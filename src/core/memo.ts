@@ -1,14 +1,14 @@
 import { Alarm } from "./alarm";
 import { type Claim, isVoid } from "./claims";
 import { Lru } from "./lru";
+import { WeakList } from "./weak-list";
 
-const memos = new Set<WeakRef<Memo<unknown>>>();
-const collected = new FinalizationRegistry<WeakRef<Memo<unknown>>>((reference) => memos.delete(reference));
+const memos = new WeakList<Memo<unknown>>();
 const expiry = new Alarm(purgeMemos);
 
 /** Drops void entries from every memo in the process. */
 export function purgeMemos(): void {
-  for (const reference of memos) reference.deref()?.purge();
+  for (const memo of memos.items()) memo.purge();
 }
 
 /** Remembers what was worked out from users' text, within a byte budget and for as long as a claim on it holds. */
@@ -17,9 +17,7 @@ export class Memo<Value> {
 
   constructor(budget: number) {
     this.#entries = new Lru(budget);
-    const reference = new WeakRef(this);
-    memos.add(reference);
-    collected.register(this, reference);
+    memos.add(this);
   }
 
   /** The entry passes to `claim`, since whoever has the key has the text. */

@@ -179,7 +179,10 @@ export class PrefixCache {
   /** A sequence that holds the plan's live part and nothing else: its source if that loses nothing, or `spare`. */
   async #take(wanted: Scoped, { source, liveLength, checkpoint }: Plan, spare: Sequence): Promise<Sequence> {
     const losesNothing =
-      source?.borrowed === false && source.settled <= liveLength && source.length - liveLength <= DISPOSABLE_TAIL;
+      source?.borrowed === false &&
+      source.settled <= liveLength &&
+      source.length - liveLength <= DISPOSABLE_TAIL &&
+      !this.#isAnothers(source, wanted);
     const sequence = losesNothing ? source : spare;
     if (!losesNothing) await this.store(sequence);
     if (sequence !== source) {
@@ -190,6 +193,12 @@ export class PrefixCache {
     sequence.contents = wanted;
     this.cells.cut(sequence, liveLength);
     return sequence;
+  }
+
+  /** A fork must not take over its original's sequence, or erasing the fork would leave the original cold. */
+  #isAnothers({ contents: { conversation }, settled }: Sequence, wanted: Scoped): boolean {
+    const areNamed = conversation !== undefined && wanted.conversation !== undefined;
+    return this.memory.isDivisible && settled > 0 && areNamed && conversation !== wanted.conversation;
   }
 
   async #load(sequence: Sequence, { length, checkpoint, stored }: Match): Promise<void> {

@@ -70,25 +70,25 @@ export class RamTier {
     for (const segment of segments.toReversed()) this.#recency.get(segment as Node);
   }
 
-  /** Adds the part of the segment that continues the stored path of `owner`'s tokens, if any. */
-  addSegment(owner: Scoped, { start, tokens, data }: Segment): void {
-    if (isVoid(owner.claim)) return;
+  /** Adds the part of the segment that continues the stored path of `prompt`'s tokens, if any. */
+  addSegment(prompt: Scoped, { start, tokens, data }: Segment): void {
+    if (isVoid(prompt.claim)) return;
     const end = start + tokens.length;
-    const { nodes, length } = this.#walk(owner, Math.min(end, owner.tokens.length));
-    const agreed = wholeSpans(owner, start + commonLength(tokens, owner.tokens, Infinity, 0, start));
-    if (length < start || agreed <= length || (length < owner.headLength && end > owner.headLength)) return;
+    const { nodes, length } = this.#walk(prompt, Math.min(end, prompt.tokens.length));
+    const agreed = wholeSpans(prompt, start + commonLength(tokens, prompt.tokens, Infinity, 0, start));
+    if (length < start || agreed <= length || (length < prompt.headLength && end > prompt.headLength)) return;
     const siblings = nodes.at(-1)?.children ?? this.#roots;
-    const key = keyAt(owner, length);
+    const key = keyAt(prompt, length);
     const rest = tokens.subarray(length - start);
-    const place = { start: length, position: positionAt(owner, length), claim: owner.claim };
+    const place = { start: length, position: positionAt(prompt, length), claim: prompt.claim };
     const node: Node = { ...place, tokens: rest, data, children: new Map(), checkpoints: new Map() };
     siblings.set(key, node);
     this.#admit(node, () => siblings.delete(key), [...nodes, node]);
   }
 
   /** Does nothing unless the tokens before the checkpoint are stored. */
-  addCheckpoint(owner: Scoped, checkpoint: Checkpoint): void {
-    const { nodes, length } = this.#walk(owner, checkpoint.length);
+  addCheckpoint(prompt: Scoped, checkpoint: Checkpoint): void {
+    const { nodes, length } = this.#walk(prompt, checkpoint.length);
     const checkpoints = nodes.at(-1)?.checkpoints;
     if (length !== checkpoint.length || checkpoints === undefined || checkpoints.has(length)) return;
     checkpoints.set(length, checkpoint);
@@ -135,6 +135,7 @@ export class RamTier {
     return expiresAt;
   }
 
+  /** Passes a node whose claim is void on to whoever uses most of it, cut to that length; or drops it. */
   async #bequeath(node: Node, heirOf: (node: Node) => Heir | undefined, shorten: Shorten): Promise<void> {
     const heir = this.#recency.has(node) ? heirOf(node) : undefined;
     if (heir === undefined) return this.drop(node);

@@ -1,6 +1,6 @@
 import type { Checkpoint, Fingerprint, SavedKv, Segment } from "../core/saved-kv";
 import { commonLength, type Prompt } from "../prompt/prompt";
-import { positionAt } from "../prompt/spans";
+import { positionAt, wholeSpans } from "../prompt/spans";
 import { describeMismatch } from "./fingerprint";
 import type { PrefixCache } from "./prefix-cache";
 
@@ -49,7 +49,14 @@ export class Transfer {
     return cache.ram.overBudgetDuring(async () => {
       // A segment needs those before it, which may so far be only live.
       await this.#storeLive(prompt, segments[0]?.start ?? 0);
-      for (const segment of segments) cache.ram.addSegment(prompt, segment);
+      for (const segment of segments) {
+        const { start, tokens } = segment;
+        const end = wholeSpans(prompt, start + commonLength(tokens, prompt.tokens, Infinity, 0, start));
+        // The rest is another chat's text, which must not stay under this one's claim.
+        const shorten = (): Promise<Segment> => cache.shortened(segment, end, positionAt(prompt, end));
+        const own = end < start + tokens.length ? await this.betweenSteps(shorten).catch(() => undefined) : segment;
+        if (own) cache.ram.addSegment(prompt, own);
+      }
       for (const checkpoint of checkpoints) cache.ram.addCheckpoint(prompt, checkpoint);
       if (cache.ram.bytes > cache.ram.budget) await this.betweenSteps(() => cache.makeLive(prompt));
     });

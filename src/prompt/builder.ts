@@ -1,4 +1,6 @@
+import { digest } from "../core/digest";
 import type { PromptRequest } from "../core/engine";
+import { isWholeHistory } from "../core/engine";
 import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { ExchangeMemo } from "./exchanges";
@@ -46,7 +48,10 @@ function assemble(request: PromptRequest, rendered: Rendered, markup: Markup): F
   const knownLength = Math.max(headLength, length - fromEnd.lastReply + 1, request.draft ? 0 : length - freshTokens);
   const { scope, isSealed, claim, shiftGroup } = request;
   const lastStop = isAmongStrangers(request) ? wholeMessages(spans.tokens, rendered, markup) : undefined;
-  const sharing = { scope: scopeOf(request), seal: isSealed ? scope : undefined, claim, lastStop };
+  // Some templates put the system prompt in a user's turn, where a guess could choose the head's end as a place to stop.
+  const within = scopeOf(request) + (lastStop ? digest(spans.tokens.subarray(0, headLength)) : "");
+  const conversation = isWholeHistory(request) ? undefined : request.cacheKey;
+  const sharing = { scope: within, conversation, seal: isSealed ? scope : undefined, claim, lastStop };
   const mayShift = shiftGroup !== undefined;
   return { prompt: { ...spans, ...sharing, headLength, boundaries, knownLength, mayShift }, format };
 }

@@ -11,6 +11,8 @@ export interface Scoped extends Spans {
   /** Given if the head, too, is shared only among prompts that have this. */
   readonly seal?: string;
   readonly claim?: Claim;
+  /** The id of the `Conversation` whose prompt it is, if any. */
+  readonly conversation?: string;
   /** Given if strangers share the scope: the greatest length, up to this one, at which reuse may end. */
   lastStop?(length: number): number;
 }
@@ -30,6 +32,7 @@ export function isAmongStrangers({ owner, scope }: Home): boolean {
 }
 
 export function scopeOf({ owner, scope, isSealed, shiftGroup }: PromptRequest): string {
+  // A seal is the whole scope, so that a stored copy may get another owner and stay warm.
   return JSON.stringify([isSealed ? 0 : owner, scope, shiftGroup]);
 }
 

@@ -30,7 +30,7 @@ export interface Rendered {
   readonly fromEnd: {
     readonly replyHeader: number;
     readonly lastReply: number;
-    /** Where the text of the user's last message begins. */
+    /** Where the text of the user's last message begins, if only markup and the role's name lead up to it. */
     readonly question: number;
     /** The last run of tokens that the model generated itself. */
     readonly generated: { readonly start: number; readonly end: number };
@@ -38,6 +38,7 @@ export interface Rendered {
   readonly format: ReplyFormat;
 }
 
+const ROLE_LABEL = /^\s?(user|human)?:?\s{0,2}$/i;
 const MEMO_BYTES = 16 * 2 ** 20;
 /** Below this, tokenizing takes less time than handing the text to another thread and back. */
 const SYNC_CHARACTERS = 1024;
@@ -106,9 +107,11 @@ export class Renderer {
     const headLead = await leadOf(head, headEnd);
     // Its last token may yet merge with the text that follows, unless it is markup.
     const settled = agreeing(head, headLead, headLead.length - (this.markup.has(headLead.at(-1) ?? -1) ? 0 : 1));
-    const asked = marks.get(QUESTION);
-    const header = fragmentAt((asked ?? 0) - 1);
-    const question = asked ? count(header) - agreeing(header, await leadOf(header, asked), Infinity) : Infinity;
+    const asked = marks.get(QUESTION) ?? 0;
+    const header = fragmentAt(asked - 1);
+    const isBareHeader = ROLE_LABEL.test(text.slice(spellings.genuine.get(fragments[header]?.start ?? -1) ?? 0, asked));
+    const question =
+      asked > 0 && isBareHeader ? count(header) - agreeing(header, await leadOf(header, asked), Infinity) : Infinity;
     const replyHeader = count(fragmentAt(request.draft === undefined ? end - shownFormat.replyHeader.length : end));
     const lastReply = anchors.at(-1)?.offset;
 

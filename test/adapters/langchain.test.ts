@@ -7,8 +7,9 @@ import { z } from "zod";
 import { Conversation, memoryStore, truncateHead } from "../../src";
 import { ChatKvchat, KvchatMessageHistory } from "../../src/adapters/langchain";
 import { scriptedEngine } from "../../src/testing";
-import { tinyEngine } from "../support/engines";
+import { temporaryFolder, tinyEngine } from "../support/engines";
 import { runNode } from "../support/processes";
+import { leftOnDisk } from "../support/remains";
 import { CALL, scriptedModel } from "../support/scripted-model";
 
 test("invokes and streams, and stays warm when the client drops the reasoning", async () => {
@@ -86,4 +87,15 @@ test("a long history is LangChain's overflow error, unless there is a window", a
   expect([ContextOverflowError.isInstance(error), error.code]).toEqual([true, "CONTEXT_OVERFLOW"]);
   const model = new ChatKvchat({ engine, window: truncateHead(), settings: { maxTokens: 2 } });
   expect((await model.invoke(messages)).response_metadata.omitted_messages).toBeGreaterThan(30);
+});
+
+test("clearing a history erases what the model cached for its session, and no other session's", async () => {
+  const dir = temporaryFolder();
+  const engine = await tinyEngine({ cache: { dir } });
+  const model = new ChatKvchat({ engine, settings: { maxTokens: 2 } });
+  for (const [sessionId, text] of Object.entries({ c1: "SECRET", c2: "PUBLIC" }))
+    await model.invoke(text, { configurable: { owner: "u", sessionId } });
+  await engine.idle();
+  await new KvchatMessageHistory({ engine, store: memoryStore(), id: "c1", owner: "u" }).clear();
+  expect(leftOnDisk(dir, engine).match(/SECRET|PUBLIC/g)).toEqual(["PUBLIC"]);
 });

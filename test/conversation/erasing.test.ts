@@ -3,7 +3,7 @@ import { setTimeout } from "node:timers/promises";
 import { CreateBucketCommand, S3Client } from "@aws-sdk/client-s3";
 import fc from "fast-check";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
-import { Conversation, fileStore, memoryStore, recall, summarize, tool } from "../../src";
+import { Conversation, fileStore, memoryStore, recall, summarize, tool, truncateHead } from "../../src";
 import { folderBlobs } from "../../src/kv/blobs/folder";
 import { s3Cache } from "../../src/kv/blobs/s3";
 import { sqliteStore } from "../../src/stores/sqlite";
@@ -120,18 +120,49 @@ test("a fork's reply that is under way finishes, and leaves nothing", async () =
   expect(await left()).not.toMatch(SECRET);
 });
 
-test("clearing a fork, or deleting a stored copy, leaves the original warm", async () => {
-  const { engine, location, left } = await setUp();
-  const chat = new Conversation(engine, { system, owner: "u" });
-  const first = await chat.send("hello", short);
+test("a fork that goes on after its original was deleted writes nothing to disk", async () => {
+  const { folder, engine, location } = await setUp();
+  const chat = await Conversation.create(engine, location);
+  await chat.send(card, short);
   const fork = chat.fork();
-  await fork.send(card, short);
-  await (await Conversation.create(engine, { ...location, from: chat })).send(card, short);
-  await fork.clear();
+  const turns = [fork.send("one", { ...short, maxTokens: 200 }), fork.send("two", short)];
   await Conversation.delete(engine, location);
-  expect(await left()).not.toMatch(SECRET);
-  expect((await chat.send("more", short)).usage.cachedTokens).toBeGreaterThanOrEqual(held(first));
+  await Promise.all([...turns, chat.fork().send("three", short), fork.fork().send("four", short)]);
+  await engine.idle();
+  expect(filesUnder(folder)).toEqual([]);
 });
+
+test("every engine of the process drops the text, and shifted cells do not outlive an erased message", async () => {
+  const { engine, location } = await setUp({ cache: {}, contextSize: 400 });
+  const chat = await Conversation.create(engine, { ...location, system, window: truncateHead({ kv: "shift" }) });
+  for (let turn = 0; turn < 9; turn++) await chat.send(turn === 0 ? card : words(30, turn), short);
+  await chat.erase(chat.messages[0].id);
+  const watch = watchDecodes();
+  await chat.send("hi", { ...short, maxTokens: 1 });
+  await expectColdEqual(engine.model, watch.draws);
+  await new Conversation(engine).send("Takes the sequence", short);
+  await Conversation.delete(await tinyEngine(), location);
+  expect(engine.stats().bytes.memory).toBe(0);
+});
+
+test.each([1, 4])(
+  "clearing a fork or a restored snapshot, or deleting a stored copy, leaves the original warm (%i live)",
+  async (parallel) => {
+    const { engine, location, left } = await setUp({ cache: {}, parallel });
+    const chat = new Conversation(engine, { system, owner: "u" });
+    const first = await chat.send("hello", short);
+    const fork = chat.fork();
+    await fork.send(card, short);
+    await (await Conversation.create(engine, { ...location, from: chat })).send(card, short);
+    await fork.clear();
+    const path = join(temporaryFolder(), "chat.kvchat");
+    await Conversation.fromJSON(scriptedEngine([]), chat.toJSON()).save(path);
+    await (await Conversation.restore(engine, path)).clear();
+    await Conversation.delete(engine, location);
+    expect(await left()).not.toMatch(SECRET);
+    expect((await chat.send("more", short)).usage.cachedTokens).toBeGreaterThanOrEqual(held(first));
+  },
+);
 
 test("deleteOwner takes stored, unstored and whole-history chats, and nobody else's", async () => {
   const { engine, location, left } = await setUp();

@@ -73,6 +73,23 @@ test.each([
   },
 );
 
+test.each(["google-gemma-2-2b-it", "mistralai-Mistral-Nemo-Instruct-2407"])(
+  "nor from a guess given as a system prompt, which %s puts in a user's turn",
+  async (name) => {
+    const markup = [["<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]"], []];
+    const engine = await tinyEngine({ chatTemplate: templateNamed(name) }, { markup });
+    const victim = secret.replace(/ /g, (space, at) => (at % 3 ? space : "\n\n"));
+    await complete(engine, { ...short, messages: [user(victim)] });
+    const seen = [];
+    for (const { index } of [...victim.matchAll(/\s+/g)].slice(2, 12)) {
+      const messages = [{ role: "system", content: victim.slice(0, index) }, user("x")];
+      seen.push(await cached(complete(engine, { ...short, messages })));
+      await complete(engine, { ...short, messages: [user(victim)] });
+    }
+    expect(Math.max(...seen)).toBeLessThan(4);
+  },
+);
+
 test("with an owner, it reuses part of a message, and without one a whole message", async () => {
   const engine = await tinyEngine();
   const ask = (owner, text) => cached(complete(engine, { ...short, owner, messages: [user(text)] }));

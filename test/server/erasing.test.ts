@@ -1,4 +1,5 @@
 import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
 import { expect, test, vi } from "vitest";
 import { fileStore, memoryStore } from "../../src";
 import { folderBlobs } from "../../src/kv/blobs/folder";
@@ -51,6 +52,37 @@ test("a chat that opens alike keeps its own KV state on disk", async () => {
   await left();
   await client.responses.delete(doomed.id);
   expect(await left()).toSatisfy((text) => !SECRET.test(text) && text.includes("PUBLIC"));
+});
+
+test("nor does the text stay in the memory of a process that read it from disk for a chat that opens alike", async () => {
+  const { folder, store, engine, ask } = await setUp();
+  const opening = [
+    { role: "user", content: words(100, 1) },
+    { role: "assistant", content: "Read." },
+  ];
+  const doomed = await ask([...opening, { role: "user", content: card }]);
+  await engine.dispose();
+  const later = await serve({ cache: { dir: join(folder, "kv") } }, [], { store });
+  const cached = async (content) =>
+    (
+      await later.client.responses.create({
+        model,
+        input: [...opening, { role: "user", content }],
+        max_output_tokens: 1,
+      })
+    ).usage.input_tokens_details.cached_tokens;
+  const common = await cached("Mine is PUBLIC");
+  await later.client.responses.delete(doomed.id);
+  expect([common > 100, (await cached(card)) - common]).toEqual([true, expect.toBeOneOf([0, 1])]);
+});
+
+test("a branch that has expired leaves a chain that goes on", async () => {
+  const { folder, engine, ask, shown } = await setUp({ ttlMs: 700 });
+  let last = await ask("#first#");
+  await ask(card, last);
+  for (let turn = 0; turn < 5; turn++) last = await setTimeout(200).then(() => ask("more", last));
+  expect(shown()).toMatch(/#first#/);
+  await vi.waitFor(() => expect(leftOnDisk(join(folder, "responses"), engine)).not.toMatch(SECRET));
 });
 
 test("a deleted call takes its result along, and a deleted result its call", async () => {

@@ -2,6 +2,7 @@ import { Alarm } from "../../core/alarm";
 import { expectString } from "../../core/checks";
 import { isVoid } from "../../core/claims";
 import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, Snapshots } from "../../core/engine";
+import { enginesWithKv } from "../../core/erasure";
 import { contextOverflow } from "../../core/errors";
 import type { Emit } from "../../core/generation";
 import { addUsage, emptyUsage, type Generation, type Usage } from "../../core/generation";
@@ -94,6 +95,7 @@ export class LocalEngine extends BaseEngine implements Engine {
       export: async (request) => transfer.export((await build(request)).prompt),
       import: async (request, saved) => transfer.import((await build(request)).prompt, saved),
     };
+    enginesWithKv.add(this);
     const { renderer } = this.#builder;
     this.#generation = { model, renderer, contextSize, build, run: this.#run.bind(this) };
   }
@@ -141,8 +143,9 @@ export class LocalEngine extends BaseEngine implements Engine {
   async eraseKv(holders: readonly string[], kept?: PromptRequest): Promise<void> {
     // Keeping the rest warm is optional, as when the template refuses it.
     const prompt = kept && (await this.#buildIfItFits(kept).catch(() => undefined));
-    await this.#purge(prompt);
-    await this.blobs?.erase(holders);
+    // Shifted cells were computed beside tokens that have since left, and those may be the erased ones.
+    await this.#purge(prompt?.mayShift ? { ...prompt, tokens: prompt.tokens.subarray(0, prompt.headLength) } : prompt);
+    if (holders.length > 0) await this.blobs?.erase(holders);
     if (kept && prompt && !this.disposal.aborted) this.blobs?.store(kept, prompt);
   }
 

@@ -1,6 +1,7 @@
 import { isVoid } from "../../core/claims";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
+import { isWholeHistory } from "../../core/engine";
 import type { Fingerprint, SavedKv } from "../../core/saved-kv";
 import type { Prompt } from "../../prompt/prompt";
 import { frameKv, frameSections, readKv, SectionReader } from "../format";
@@ -8,8 +9,8 @@ import type { Holdings } from "../transfer";
 import type { BlobInfo, BlobStore } from "./blob-store";
 import { Budget } from "./budget";
 import { type BlobStats, countFailure } from "./deadlines";
-import { isLink, link } from "./links";
-import { BlobNames, deleteBlobs, folderOf, noteKey, shareOf, untagged } from "./names";
+import { isLink, link, unlinkEmpty } from "./links";
+import { BlobNames, deleteBlobs, folderOf, noteKey, portionOf, untagged } from "./names";
 
 /** Reads and writes one model's segments, checkpoints and notes as blobs. */
 export class BlobFiles {
@@ -39,7 +40,7 @@ export class BlobFiles {
   async write(home: Home, prompt: Prompt, { segments, checkpoints }: Holdings, signal: AbortSignal): Promise<void> {
     const names = new BlobNames(this.#model, prompt, home);
     const listed = await this.#list([names.headFolder, names.ownFolder], signal);
-    const share = shareOf(home);
+    const portion = portionOf(home);
     const headFolder = names.headFolder === names.ownFolder ? undefined : names.headFolder;
     await this.#link(home, { headFolder, listed }, signal);
     const others = new Map(listed.filter((blob) => !isLink(blob)).map((blob) => [untagged(blob.key), blob]));
@@ -50,7 +51,7 @@ export class BlobFiles {
       const parts = await frameKv({ fingerprint: this.fingerprint, segments: [], checkpoints: [], ...(await read()) });
       bytes += sizeOf(parts);
       if (bytes <= this.store.maxBytes)
-        await this.#put(home, key.startsWith(share.folder) ? key + share.tag : key, parts, signal);
+        await this.#put(home, key.startsWith(portion.folder) ? key + portion.tag : key, parts, signal);
     };
     for (const { start, end, read } of segments)
       await put(names.keyOf(start, end), async () => ({ segments: [await read()] }));
@@ -62,8 +63,11 @@ export class BlobFiles {
     const reach = segments.at(-1)?.end ?? 0;
     // Blobs past our end may be a later turn's, from another process.
     const leftBehind = (): BlobInfo[] => unused.filter(({ key }) => (names.parse(key)?.start ?? reach) < reach);
-    const stale = home.previousCacheKey === undefined ? leftBehind() : this.#budget.crowdedOut(unused, names);
+    const stale = isWholeHistory(home) ? this.#budget.crowdedOut(unused, names) : leftBehind();
     await deleteBlobs(this.store, stale, signal);
+    const gone = new Set(stale);
+    const remaining = listed.filter((blob) => !isLink(blob) && !gone.has(blob)).map(({ key }) => key);
+    await unlinkEmpty(this.store, listed.filter(isLink), [...remaining, portion.tag], signal);
     await this.#budget.enforce(signal);
   }
 
@@ -82,7 +86,7 @@ export class BlobFiles {
 
   async #link(home: Home, found: { headFolder?: string; listed: BlobInfo[] }, signal: AbortSignal): Promise<void> {
     if (!isVoid(home.claim))
-      this.#budget.spend(await link(this.store, shareOf(home), { ...found, claim: home.claim }, signal));
+      this.#budget.spend(await link(this.store, portionOf(home), { ...found, claim: home.claim }, signal));
   }
 
   async #list(folders: readonly string[], signal: AbortSignal): Promise<BlobInfo[]> {

@@ -1,6 +1,7 @@
 import { Alarm } from "../../core/alarm";
 import { type Claim, isVoid } from "../../core/claims";
 import type { Blobs, Home } from "../../core/engine";
+import { isWholeHistory } from "../../core/engine";
 import { rethrowAs } from "../../core/errors";
 import { type Pending, settled } from "../../core/lifetime";
 import type { Fingerprint } from "../../core/saved-kv";
@@ -11,7 +12,7 @@ import type { Transfer } from "../transfer";
 import { BlobFiles } from "./blob-files";
 import type { BlobStore } from "./blob-store";
 import { type BlobStats, Deadlines } from "./deadlines";
-import { eraseHolder, expireShares } from "./links";
+import { eraseHolder, expirePortions } from "./links";
 import { folderOf } from "./names";
 
 const WRITE_TIMEOUT_MS = 30_000;
@@ -70,7 +71,7 @@ export class BlobTier implements Blobs {
   store({ owner, scope, isSealed, claim, cacheKey, previousCacheKey }: Home, prompt: Prompt): void {
     const home = { owner, scope, isSealed, claim, cacheKey, previousCacheKey };
     // Chats that share a folder must not displace each other's writes.
-    this.#enqueue(home, previousCacheKey === undefined ? folderOf(home) : prompt, async (signal) => {
+    this.#enqueue(home, isWholeHistory(home) ? prompt : folderOf(home), async (signal) => {
       await this.#files.write(home, prompt, await this.transfer.holdingsOf(prompt), signal);
     });
   }
@@ -110,7 +111,7 @@ export class BlobTier implements Blobs {
 
   async #sweep(): Promise<void> {
     const retry = (): number => Date.now() + SWEEP_DELAY_MS.afterFailure;
-    this.#expiry.set(await expireShares(this.#erasingStore, this.#deadlines.closing).catch(retry));
+    this.#expiry.set(await expirePortions(this.#erasingStore, this.#deadlines.closing).catch(retry));
   }
 
   #enqueue({ cacheKey, claim }: Home, key: unknown, run: Write["run"]): void {

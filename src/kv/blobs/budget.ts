@@ -1,6 +1,6 @@
 import { dirname } from "node:path";
 import type { BlobInfo, BlobStore } from "./blob-store";
-import { isMember, release } from "./links";
+import { deletePortion, isMember } from "./links";
 import type { BlobNames } from "./names";
 import { isNote, isOwn } from "./names";
 
@@ -48,7 +48,7 @@ export class Budget {
     const oldestFirst = [...folders].sort(([, a], [, b]) => a.modifiedAt - b.modifiedAt);
     for (const [index, [folder, { bytes }]] of oldestFirst.entries()) {
       if (total <= maxBytes * (index === oldestFirst.length - 1 ? 1 : 1 - RESCAN_SHARE)) break;
-      await release(this.store, { folder, tag: "" }, signal);
+      await deletePortion(this.store, { folder, tag: "" }, signal);
       total -= bytes;
     }
     this.#allowance = Math.min(maxBytes - total, maxBytes * RESCAN_SHARE);

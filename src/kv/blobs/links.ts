@@ -4,16 +4,21 @@ import { sweepTime } from "../../core/alarm";
 import type { Claim } from "../../core/claims";
 import { digest } from "../../core/digest";
 import type { BlobInfo, BlobStore } from "./blob-store";
-import { deleteBlobs, isNote, type Share } from "./names";
+import { deleteBlobs, isNote, type Portion } from "./names";
 
-/** What a share's `links` blob holds: its keys in the groups that it belongs to. */
+/** What a portion's `links` blob holds: its keys in the groups that it belongs to. */
 type Links = { head?: { folder: string; member: string }; members: string[] };
-type Member = Share & { key: string; ttlMs: number; modifiedAt: number };
+type Member = Portion & { key: string; ttlMs: number; modifiedAt: number };
 
 const NO_MODEL = "0".repeat(16);
 const MEMBER = /^\w{32}\/0{16}-0-(\d+)-member-([0-9a-f]{32})((?:-t[0-9a-f]{16})?)$/;
 const EXPIRING = "expiring";
+/** One member keeps a head. A few more are listed, since some may be half written. */
+const ENOUGH_MEMBERS = 16;
+/** Longer than any write takes between its links and its first blob. */
+const LINKING_MS = 60_000;
 
+/** A portion's `links` blob, or a member of a group. */
 export function isLink({ key }: BlobInfo): boolean {
   return key.includes(`/${NO_MODEL}-`);
 }
@@ -22,56 +27,59 @@ export function isMember({ key }: BlobInfo): boolean {
   return key.includes("-member-");
 }
 
-/** Joins a share to its groups, before any of its text is written. `listed` has its folder's blobs. Returns the bytes written. */
+/** Joins a portion to its groups, before any of its text is written. `listed` has its folder's blobs. Returns the bytes written. */
 export async function link(
   store: BlobStore,
-  share: Share,
+  portion: Portion,
   { claim, headFolder, listed }: { claim: Claim | undefined; headFolder?: string; listed: readonly BlobInfo[] },
   signal: AbortSignal,
 ): Promise<number> {
   const memberOf = (group: string, ttlMs = 0): string =>
-    `${membersFolder(group)}/${NO_MODEL}-0-${ttlMs}-member-${share.folder}${share.tag}`;
-  const members = (claim?.holders ?? []).filter((holder) => holder !== share.folder).map((holder) => memberOf(holder));
+    `${membersFolder(group)}/${NO_MODEL}-0-${ttlMs}-member-${portion.folder}${portion.tag}`;
+  const members = (claim?.holders ?? [])
+    .filter((holder) => holder !== portion.folder)
+    .map((holder) => memberOf(holder));
   if (claim?.ttlMs !== undefined) members.push(memberOf(EXPIRING, claim.ttlMs));
   const head = headFolder === undefined ? undefined : { folder: headFolder, member: memberOf(headFolder) };
   const keys = head ? [...members, head.member] : members;
-  // One that has the same groups and a head as well will do.
-  const prefix = `${share.folder}/${NO_MODEL}-0-0-links${share.tag}-${digest(...members)}`;
+  // A note is written without a head. The blob that its segments wrote has the same prefix, and serves it too.
+  const prefix = `${portion.folder}/${NO_MODEL}-0-0-links${portion.tag}-${digest(...members)}`;
   const key = head ? `${prefix}-${head.folder}` : prefix;
-  if (keys.length === 0 || listed.some((blob) => blob.key.startsWith(key) && !blob.key.includes("."))) return 0;
+  if (keys.length === 0 || listed.some((blob) => blob.key.startsWith(key) && !blob.key.endsWith(".incomplete")))
+    return 0;
   await Promise.all(keys.map((member) => store.put(member, [], signal)));
   const bytes = Buffer.from(JSON.stringify({ head, members } satisfies Links));
   await store.put(key, [bytes], signal);
   return bytes.length;
 }
 
-/** Deletes a conversation's own folder, and the shares of all that are linked to it or to an owner. */
+/** Deletes a conversation's own folder, and the portions of all that are linked to it or to an owner. */
 export async function eraseHolder(store: BlobStore, holder: string, signal: AbortSignal): Promise<void> {
-  await release(store, { folder: holder, tag: "" }, signal);
-  for (const member of await membersOf(store, holder, signal)) await release(store, member, signal, member.key);
+  await deletePortion(store, { folder: holder, tag: "" }, signal);
+  for (const member of await membersOf(store, holder, signal)) await deletePortion(store, member, signal, member.key);
 }
 
-/** Deletes the shares that have not been written to within their time. Returns when the next is due. */
-export async function expireShares(store: BlobStore, signal: AbortSignal): Promise<number> {
+/** Deletes the portions that have not been written to within their time. Returns when the next is due. */
+export async function expirePortions(store: BlobStore, signal: AbortSignal): Promise<number> {
   let next = Infinity;
   for (const member of await membersOf(store, EXPIRING, signal)) {
     const hasExpired = (usedAt: number): boolean => usedAt + member.ttlMs <= Date.now();
     const written = hasExpired(member.modifiedAt) ? await store.list(member.folder, signal) : [];
     const own = written.filter(({ key }) => key.includes(member.tag));
     const usedAt = own.reduce((latest, { modifiedAt }) => Math.max(latest, modifiedAt), member.modifiedAt);
-    if (hasExpired(usedAt)) await release(store, member, signal, member.key);
+    if (hasExpired(usedAt)) await deletePortion(store, member, signal, member.key);
     else next = Math.min(next, sweepTime(usedAt, member.ttlMs));
   }
   return next;
 }
 
 /**
- * Deletes a share, and any head that it was the last to use. The links go last, so that a retry finds what is left.
- * Notes are read by name and so have no tag; they go with any share of their folder.
+ * Deletes a portion, and any head that it was the last to use. The links go last, so that a retry finds what is left.
+ * Notes are read by name and so have no tag; they go with any portion of their folder.
  */
-export async function release(
+export async function deletePortion(
   store: BlobStore,
-  { folder, tag }: Share,
+  { folder, tag }: Portion,
   signal: AbortSignal,
   foundBy?: string,
 ): Promise<void> {
@@ -81,21 +89,40 @@ export async function release(
     blobs.filter((blob) => !isLink(blob)),
     signal,
   );
-  const memberships = new Set(foundBy ? [foundBy] : []);
-  for (const { key } of blobs.filter(isLink)) {
+  await unlink(store, blobs.filter(isLink), signal, foundBy);
+}
+
+/** Of a shared folder's `links`, deletes those whose portions have none of the `remaining` blobs. */
+export async function unlinkEmpty(
+  store: BlobStore,
+  links: readonly BlobInfo[],
+  remaining: readonly string[],
+  signal: AbortSignal,
+): Promise<void> {
+  const tagOf = (key: string): string | undefined => /-t[0-9a-f]{16}/.exec(key)?.[0];
+  const inUse = new Set([undefined, ...remaining.map(tagOf)]);
+  const isEmpty = ({ key, modifiedAt }: BlobInfo): boolean =>
+    !inUse.has(tagOf(key)) && modifiedAt < Date.now() - LINKING_MS;
+  await unlink(store, links.filter(isEmpty), signal);
+}
+
+async function unlink(
+  store: BlobStore,
+  links: readonly BlobInfo[],
+  signal: AbortSignal,
+  foundBy?: string,
+): Promise<void> {
+  const memberships = foundBy ? [{ key: foundBy }] : [];
+  for (const { key } of links) {
     const { head, members } = await readLinks(store, key, signal);
-    for (const member of members) memberships.add(member);
+    for (const member of members) if (member !== foundBy) memberships.push({ key: member });
     if (head === undefined) continue;
     await deleteBlobs(store, [{ key: head.member }], signal);
-    const others = await membersOf(store, head.folder, signal, 16);
+    const others = await membersOf(store, head.folder, signal, ENOUGH_MEMBERS);
     if (others.length === 0) await deleteBlobs(store, await store.list(head.folder, signal), signal);
   }
-  await deleteBlobs(store, blobs.filter(isLink), signal);
-  await deleteBlobs(
-    store,
-    Array.from(memberships, (key) => ({ key })),
-    signal,
-  );
+  await deleteBlobs(store, links, signal);
+  await deleteBlobs(store, memberships, signal);
 }
 
 /** One that is half written, or that another process has just deleted, links nothing. */

@@ -2,6 +2,7 @@ import { createHash, type Hash } from "node:crypto";
 import { holderOf } from "../../core/claims";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
+import { isWholeHistory } from "../../core/engine";
 import type { Scoped } from "../../prompt/prompt";
 import type { BlobInfo, BlobStore } from "./blob-store";
 
@@ -25,12 +26,12 @@ export function folderOf({ owner, cacheKey }: Home): string {
 }
 
 /** The blobs of a folder that one conversation wrote: those with `tag` in their names, which may be all. */
-export type Share = { readonly folder: string; readonly tag: string };
+export type Portion = { readonly folder: string; readonly tag: string };
 
 /** Where chats share a folder, one that can be erased by itself tags its blobs. */
-export function shareOf(home: Home): Share {
+export function portionOf(home: Home): Portion {
   const [holder] = home.claim?.holders ?? [];
-  const needsTag = home.previousCacheKey !== undefined && holder !== undefined && holder !== holderOf(home.owner);
+  const needsTag = isWholeHistory(home) && holder !== undefined && holder !== holderOf(home.owner);
   return { folder: folderOf(home), tag: needsTag ? `-t${holder.slice(0, 16)}` : "" };
 }
 
