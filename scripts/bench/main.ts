@@ -3,6 +3,7 @@ import { defaultThreads } from "kvchat/native";
 import { compare, type Plan } from "./compare";
 import { models } from "./models";
 import { abort, footprint, idle, parsing, snapshot } from "./own/engine";
+import { erasing } from "./own/erasing";
 import { inputs } from "./own/inputs";
 import { formats, kernel } from "./own/kernel";
 import { longHistory } from "./own/long-history";
@@ -24,6 +25,7 @@ const own: Record<string, (plan: Plan) => Promise<string>> = {
   idle,
   growth,
   history: longHistory,
+  erasing,
   facts,
   shift,
   stores,
