@@ -78,6 +78,10 @@ export interface SamplerParameters {
   logitBias: [token: number, bias: number][];
   grammar: string;
   format?: FormatHandle;
+  /** Has the grammar of calls, for a template without its own. */
+  genericCalls?: FormatHandle;
+  /** Apart from any reasoning, the reply must begin with this. */
+  opening: string;
   /** -1 for no limit. */
   reasoningBudget: number;
 }
@@ -90,6 +94,8 @@ export interface ReplyFormat {
   /** It may hold tool calls, or must fit a schema. */
   structured: boolean;
   reasons: boolean;
+  /** The tag that closes reasoning; empty if there is none. */
+  thinkingEnd: string;
   /** The spellings of the control tokens that the parser must see. */
   preserved: string[];
   stops: string[];

@@ -55,7 +55,7 @@ Napi::Value acceptTokens(const Call& call) {
   const auto sampler = unwrapIdle<Sampler>(call[1]);
   const bool inReply = flag(call[3]);
   for (const llama_token token : unwrap<Model>(call[0])->tokens(call[2])) {
-    require(!inReply || sampler->allows(token), "The grammar does not allow the reply's prefix");
+    require(!inReply || sampler->allowsInPrefix(token), "The grammar does not allow the reply's prefix");
     sampler->accept(token, inReply);
   }
   return {};
@@ -91,12 +91,13 @@ Sampler::Sampler(const std::shared_ptr<Model>& model, Napi::Object options)
                 integer(options["topK"], "topK", 0),
                 integer(options["penaltyWindow"], "penaltyWindow", 0),
                 integer(options["dryAllowedLength"], "dry.allowedLength", 0),
-                integer(options["reasoningBudget"], "reasoningBudget", -1),
                 options.Get("seed").As<Napi::Number>().Uint32Value()} {
   auto& s = settings_;
-  s.grammar = text(options["grammar"]);
-  if (const Napi::Value format = options["format"]; !format.IsUndefined())
-    s.format = unwrap<ReplyFormat>(format);
+  const auto formatOf = [](Napi::Value handle) {
+    return handle.IsUndefined() ? nullptr : unwrap<ReplyFormat>(handle);
+  };
+  s.rules = {text(options["grammar"]), formatOf(options["format"]), formatOf(options["genericCalls"]),
+             text(options["opening"]), integer(options["reasoningBudget"], "reasoningBudget", -1)};
   forEach(options["dryBreakers"], [&](Napi::Value breaker) { s.dryBreakers.push_back(text(breaker)); });
   forEach(options["logitBias"], [&](Napi::Value entry) {
     const auto pair = entry.As<Napi::Array>();
@@ -110,7 +111,7 @@ Sampler::Sampler(const std::shared_ptr<Model>& model, Napi::Object options)
 
 void Sampler::build(const Model& model) {
   auto& s = settings_;
-  constraint_.emplace(model.vocab(), s.grammar, s.format.get(), s.reasoningBudget);
+  constraint_.emplace(model.vocab(), s.rules);
   chain_.reset(llama_sampler_chain_init(llama_sampler_chain_default_params()));
   const auto add = [this](llama_sampler* stage) { llama_sampler_chain_add(chain_.get(), stage); };
 

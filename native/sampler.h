@@ -20,7 +20,7 @@ class Sampler {
 
   // Picks a token and accepts it. LLAMA_TOKEN_NULL when every token is ruled out.
   llama_token sample(const float* logits);
-  bool allows(llama_token token) const { return constraint_->allows(token); }
+  bool allowsInPrefix(llama_token token) const { return constraint_->allows(token, false); }
   // Only tokens of the reply itself advance the grammar.
   void accept(llama_token token, bool inReply);
 
@@ -31,12 +31,11 @@ class Sampler {
   struct Settings {
     float temperature, topP, minP, xtcProbability, xtcThreshold;
     float repeatPenalty, frequencyPenalty, presencePenalty, dryMultiplier, dryBase;
-    int32_t topK, penaltyWindow, dryAllowedLength, reasoningBudget;
+    int32_t topK, penaltyWindow, dryAllowedLength;
     uint32_t seed;
     std::vector<std::string> dryBreakers;
     std::vector<llama_logit_bias> biases;
-    std::string grammar;
-    std::shared_ptr<ReplyFormat> format;
+    Rules rules;
   };
 
   void gatherCandidates(const float* logits, size_t highest);

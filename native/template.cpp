@@ -1,6 +1,7 @@
 #include <chat.h>
 #include <json-schema-to-grammar.h>
 
+#include <cstring>
 #include <ctime>
 #include <iomanip>
 #include <sstream>
@@ -10,6 +11,14 @@
 
 namespace kvchat {
 namespace {
+
+// llama.cpp continues only a message that has text. This noncharacter stands for it, and is then cut off.
+constexpr const char* kTextStart = "\xEF\xB7\x93";
+
+std::string withoutTextStart(std::string text) {
+  const size_t at = text.size() - std::min(text.size(), std::strlen(kTextStart));
+  return text.compare(at, std::string::npos, kTextStart) == 0 ? text.substr(0, at) : text;
+}
 
 struct Template {
   static constexpr const char* kName = "chat template";
@@ -51,6 +60,12 @@ common_chat_templates_inputs readInputs(const common_json& request) {
   inputs.parallel_tool_calls = request.at("parallelCalls").get<bool>();
   inputs.enable_thinking = request.at("thinking").get<bool>();
   inputs.reasoning_format = COMMON_REASONING_FORMAT_AUTO;
+  if (request.contains("opensText")) {
+    auto& opened = inputs.messages.emplace_back();
+    opened.role = "assistant";
+    opened.content = kTextStart;
+    inputs.continue_final_message = COMMON_CHAT_CONTINUATION_CONTENT;
+  }
   if (request.contains("schema")) inputs.json_schema = request.at("schema").dump();
   for (const auto& [name, value] : request.at("variables").items())
     inputs.chat_template_kwargs[name] = value.dump();
@@ -74,7 +89,11 @@ Napi::Value render(const Call& call) {
     return asTemplateWork([&] {
       auto inputs = readInputs(common_json::parse(json));
       inputs.use_jinja = chat->isJinja;
+      // A built-in template cannot continue a message, and its header opens the text anyway.
+      if (!chat->isJinja && inputs.continue_final_message != COMMON_CHAT_CONTINUATION_NONE)
+        inputs.messages.pop_back();
       auto& params = format->params = common_chat_templates_apply(chat->parsed.get(), inputs);
+      params.generation_prompt = withoutTextStart(params.generation_prompt);
       format->parser = common_chat_parser_params(params);
       format->parser.parser = std::move(params.parser);
       format->hasTools = !inputs.tools.empty();
@@ -87,10 +106,11 @@ Napi::Value render(const Call& call) {
   const auto result = [format](Napi::Env env) {
     auto& params = format->params;
     auto rendering = Napi::Object::New(env);
-    rendering["prompt"] = std::exchange(params.prompt, {}).str();
+    rendering["prompt"] = withoutTextStart(std::exchange(params.prompt, {}).str());
     rendering["replyHeader"] = params.generation_prompt;
     rendering["structured"] = format->hasTools || !params.grammar.empty();
     rendering["reasons"] = params.supports_thinking;
+    rendering["thinkingEnd"] = params.thinking_end_tags.empty() ? "" : params.thinking_end_tags[0];
     rendering["preserved"] = toArray(env, params.preserved_tokens);
     rendering["stops"] = toArray(env, params.additional_stops);
     rendering["handle"] = wrap(env, format);

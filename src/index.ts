@@ -15,6 +15,7 @@ export type { Json, JsonObject } from "./core/json";
 export type { Message, MessageInput, Role, Timings } from "./core/messages";
 export { type OpenAIMessage, toOpenAIMessages } from "./core/openai-shape";
 export type { Progress } from "./core/progress";
+export type { Reasoning } from "./core/template-options";
 export type { CacheOptions, EngineOptions } from "./engines/local/engine-options";
 export { loadEngine } from "./engines/local/load-engine";
 export type { EngineStats, LocalEngine } from "./engines/local/local-engine";

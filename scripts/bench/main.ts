@@ -9,6 +9,7 @@ import { formats, kernel } from "./own/kernel";
 import { longHistory } from "./own/long-history";
 import { load, soak } from "./own/soak";
 import { stores } from "./own/stores";
+import { toolUse } from "./own/tool-use";
 import { bandwidth, loading } from "./own/weights";
 import { facts, growth, shift } from "./own/windows";
 import { publish, record } from "./publish";
@@ -26,6 +27,7 @@ const own: Record<string, (plan: Plan) => Promise<string>> = {
   growth,
   history: longHistory,
   erasing,
+  "tool-use": toolUse,
   facts,
   shift,
   stores,

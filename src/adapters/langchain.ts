@@ -25,6 +25,7 @@ import { toJsonSchema } from "@langchain/core/utils/json_schema";
 import { Conversation } from "../conversation/conversation.js";
 import type { StoreLocation } from "../conversation/journal.js";
 import type { ToolChoice } from "../core/calls.js";
+import { parseArguments } from "../core/calls.js";
 import { claimFor, holderOf } from "../core/claims.js";
 import { type Engine, expectEngine } from "../core/engine.js";
 import { hasCode } from "../core/errors.js";
@@ -242,7 +243,7 @@ function toInputs(messages: BaseMessage[]): MessageInput[] {
 function fromMessage({ role, content, reasoning, toolCalls = [], toolCallId = "" }: Message): BaseMessage {
   if (role === "tool") return new ToolMessage({ content, tool_call_id: toolCallId });
   if (role !== "assistant") return role === "user" ? new HumanMessage(content) : new SystemMessage(content);
-  const calls = toolCalls.map(({ id, name, arguments: text }) => ({ id, name, args: JSON.parse(text) }));
+  const calls = toolCalls.map(({ id, name, arguments: text }) => ({ id, name, args: parseArguments(text) ?? {} }));
   const additional_kwargs = reasoning ? { reasoning_content: reasoning } : {};
   return new AIMessage({ content, tool_calls: calls, additional_kwargs });
 }

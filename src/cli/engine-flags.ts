@@ -13,7 +13,7 @@ export const engineFlags = {
   threads: text("N", "Compute threads (the physical cores)"),
   "gpu-layers": text("N", "Layers on the GPU (as many as fit)"),
   "kv-type": text("TYPE", "f16 or q8_0 (f16)"),
-  "chat-template": text("TEXT", "A built-in template's name, or Jinja text"),
+  "chat-template": text("TEXT", "A built-in template's name, a file, or Jinja text"),
   "cache-dir": text("DIR", "Keeps KV state there, to resume warm after a restart"),
   "cache-memory": text("BYTES", "The budget of the RAM tier (1/8 of the memory, at most 2 GiB)"),
   lora: { ...text("FILE", "A LoRA adapter; may be repeated"), multiple: true as const },

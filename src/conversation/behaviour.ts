@@ -1,5 +1,6 @@
-import { is, type Options, optional, readOptions } from "../core/checks";
+import { type Options, optional, readOptions } from "../core/checks";
 import { type Engine, expectEngine, type Home } from "../core/engine";
+import { templateOptions } from "../core/template-options";
 import { readTools } from "../turn/tools/tool";
 import { isPolicy } from "../turn/window/policy";
 import type { Setting } from "../turn/window/selector";
@@ -10,19 +11,21 @@ export const behaviourOptions = {
   /** Decides which messages the model sees. Default: `truncateHead()`. */
   window: optional(isPolicy, truncateHead()),
   tools: optional(readTools, []),
-  /** False switches a thinking model's reasoning off. */
-  reasoning: optional(is.boolean),
+  ...templateOptions,
 };
 
 /** What is not saved with a conversation, and so is given again when it is opened. */
-export interface Behaviour extends Options<typeof behaviourOptions> {}
+export interface Behaviour extends Options<typeof templateOptions>, Options<typeof behaviourOptions> {}
 
-export type Conduct = Pick<Setting, "engine" | "policy" | "memo" | "tools" | "reasoning" | "shiftGroup">;
+export type Conduct = Pick<
+  Setting,
+  "engine" | "policy" | "memo" | "tools" | "reasoning" | "templateVariables" | "shiftGroup"
+>;
 
 export function conductOf(engine: Engine, { id }: Transcript, behaviour: Behaviour): Conduct {
-  const { window: policy, tools, reasoning } = readOptions(behaviourOptions, behaviour, "the options");
+  const { window: policy, ...rest } = readOptions(behaviourOptions, behaviour, "the options");
   const shiftGroup = policy.kv === "shift" ? id : undefined;
-  return { engine: expectEngine(engine), policy, memo: new Map(), tools, reasoning, shiftGroup };
+  return { engine: expectEngine(engine), policy, memo: new Map(), ...rest, shiftGroup };
 }
 
 export function homeOf({ id, owner, lineage, seal, journal }: Transcript): Home {

@@ -34,21 +34,35 @@ export function expectToolName(name: unknown): string {
   throw invalid("1 to 128 letters, digits, dots, dashes or underscores", "a tool's name", name);
 }
 
-export function isArgumentObject(text: string, maxKeys?: number): boolean {
+/** Undefined unless they are the JSON text of an object. */
+export function parseArguments(text: string): JsonObject | undefined {
   try {
-    return isWithin(expectObject(JSON.parse(text), "arguments"), MAX_DEPTH + 1, maxKeys);
+    return expectObject(JSON.parse(text), "arguments");
   } catch {
-    return false;
+    return undefined;
   }
 }
 
+export function isArgumentObject(text: string): boolean {
+  const parsed = parseArguments(text);
+  return parsed !== undefined && isWithin(parsed, MAX_DEPTH + 1);
+}
+
+/** A call that a model has just made. */
 export function readToolCall(call: ToolCall): ToolCall {
+  const read = readPastCall(call);
+  if (isArgumentObject(read.arguments)) return read;
+  throw invalid("the JSON text of an object", "a call's arguments", read.arguments);
+}
+
+/** A call in a history. Its arguments may be broken, as when the reply was cut off and the client answered with an error. */
+export function readPastCall(call: ToolCall): ToolCall {
   const { id, name, arguments: given } = expectObject(call, "a tool call");
   const text = expectString(given, "a call's arguments", MAX_ARGUMENTS_LENGTH) || "{}";
-  const expected = `the JSON text of an object, with at most ${MAX_KEYS} keys to an object and ${MAX_DEPTH} levels,`;
   if (text.length > MAX_BRACKETS && text.split(/[[{]/, MAX_BRACKETS + 2).length > MAX_BRACKETS + 1)
     throw invalid(`at most ${MAX_BRACKETS} opening brackets`, "a call's arguments", text);
-  if (!isArgumentObject(text, MAX_KEYS)) throw invalid(expected, "a call's arguments", text);
+  if (!isWithin(parseArguments(text), MAX_DEPTH + 1, MAX_KEYS))
+    throw invalid(`at most ${MAX_KEYS} keys to an object, and ${MAX_DEPTH} levels,`, "a call's arguments", text);
   return Object.freeze({ id: expectString(id, "a call's id", 256), name: expectToolName(name), arguments: text });
 }
 
@@ -56,7 +70,6 @@ export function readToolCall(call: ToolCall): ToolCall {
 export function readStoredCall(call: ToolCall): ToolCall {
   const { id, name, arguments: given } = expectObject(call, "a tool call");
   const text = expectString(given, "a call's arguments") || "{}";
-  if (!isArgumentObject(text)) throw invalid("the JSON text of an object", "a call's arguments", text);
   return Object.freeze({
     id: expectString(id, "a call's id"),
     name: expectString(name, "a call's name"),

@@ -6,6 +6,7 @@ import type { GenerationOptions } from "./generation-options";
 import type { JsonObject } from "./json";
 import type { PromptMessage } from "./messages";
 import type { SavedKv } from "./saved-kv";
+import type { Reasoning } from "./template-options";
 
 /** Whose a conversation is, who may reuse its tokens, and where its blobs are on disk or S3. */
 export interface Home {
@@ -39,8 +40,10 @@ export interface PromptRequest extends Home {
   readonly parallelCalls?: boolean;
   /** A JSON Schema for the reply. */
   readonly schema?: JsonObject;
-  /** False switches a thinking model's reasoning off. */
-  readonly reasoning?: boolean;
+  readonly reasoning?: Reasoning;
+  readonly templateVariables?: JsonObject;
+  /** The prompt goes on past any reasoning, to where the reply's text begins. */
+  readonly opensText?: true;
   /** What a template that prints the date takes for now, in milliseconds since 1970. */
   readonly time: number;
   /** Allows approximate reuse by shifting, among requests that give the same value. */

@@ -75,7 +75,7 @@ function readBiases(biases: Readonly<Record<number, number>>, name: string): [to
 }
 
 /** A grammar takes quadratic time in the brackets that are open, and the reply's parser recurses into them. */
-function readPrefix(prefix: string, name: string): string {
+export function readPrefix(prefix: string, name: string): string {
   let depth = 0;
   for (const [piece] of isText(prefix, name).matchAll(/"[^"\\]*(?:\\.[^"\\]*)*"?|[[\]{}]/g)) {
     if (piece.length === 1) depth = "[{".includes(piece) ? depth + 1 : Math.max(0, depth - 1);

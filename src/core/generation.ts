@@ -6,9 +6,13 @@ export interface TokenLogprob {
   top: { text: string; logprob: number }[];
 }
 
+/** More of a call's `arguments`, as the model writes them. The call is whole, and may run, only at its `toolCall` event. */
+export type CallDelta = ToolCall;
+
 export type ReplyEvent =
   | { type: "text"; text: string }
   | { type: "reasoning"; text: string }
+  | { type: "toolCallDelta"; call: CallDelta }
   | { type: "toolCall"; call: ToolCall }
   | { type: "toolResult"; call: ToolCall; content: string; isError: boolean };
 

@@ -1,5 +1,5 @@
 import { randomUUID } from "node:crypto";
-import { readStoredCall, readToolCall, type ToolCall } from "./calls";
+import { readPastCall, readStoredCall, type ToolCall } from "./calls";
 import { expectBoolean, expectObject, expectOneOf, invalid, is, isText } from "./checks";
 import type { StopReason } from "./generation";
 import { frozenJson, type JsonObject } from "./json";
@@ -7,7 +7,7 @@ import { frozenJson, type JsonObject } from "./json";
 /** In one request of a caller that sends its whole history. */
 export const MAX_MESSAGES = 50_000;
 
-const INPUT = { text: isText, callId: is.string(256), calls: is.list(readToolCall, 1024) };
+const INPUT = { text: isText, callId: is.string(256), calls: is.list(readPastCall, 1024) };
 const STORED = { text: is.string(), callId: is.string(), calls: is.list(readStoredCall) };
 
 export type Role = "system" | "user" | "assistant" | "tool";

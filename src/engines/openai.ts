@@ -107,6 +107,8 @@ class OpenAIEngine extends StatelessEngine {
         for (const { id, index = calls.length - (id ? 0 : 1), function: piece } of delta.tool_calls ?? []) {
           calls[index] ??= { id: id || newCallId(), name: piece?.name ?? "", arguments: "" };
           calls[index].arguments += piece?.arguments ?? "";
+          if (piece?.arguments)
+            onEvent?.({ type: "toolCallDelta", call: { ...calls[index], arguments: piece.arguments } });
         }
         const renamed = ({ token, logprob }: Logprob): Omit<TokenLogprob, "top"> => ({ text: token, logprob });
         for (const entry of chances?.content ?? [])
@@ -130,7 +132,7 @@ class OpenAIEngine extends StatelessEngine {
 }
 
 function promptFields(request: PromptRequest): JsonObject {
-  const { tools = [], toolChoice, schema, reasoning, parallelCalls } = request;
+  const { tools = [], toolChoice, schema, reasoning, templateVariables, parallelCalls } = request;
   const choice = typeof toolChoice === "object" ? { type: "function", function: toolChoice } : toolChoice;
   return {
     messages: toOpenAIMessages(request),
@@ -140,7 +142,8 @@ function promptFields(request: PromptRequest): JsonObject {
       parallel_tool_calls: parallelCalls,
     }),
     ...(schema && { response_format: { type: "json_schema", json_schema: { name: "reply", schema } } }),
-    ...(reasoning === false && { reasoning_effort: "none" }),
+    ...(reasoning !== undefined && reasoning !== true && { reasoning_effort: reasoning || "none" }),
+    ...(templateVariables && { chat_template_kwargs: templateVariables }),
   };
 }
 

@@ -1,13 +1,23 @@
-import type { ReplyFormat, TemplateHandle } from "../../binding/addon";
+import { readFile } from "node:fs/promises";
+import type { ReplyFormat as NativeFormat, TemplateHandle } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { invalid } from "../core/checks";
-import { KvchatError } from "../core/errors";
+import { expectString, invalid } from "../core/checks";
+import { KvchatError, rethrowAs } from "../core/errors";
+import { ifMissing } from "../core/files";
 import type { JsonObject } from "../core/json";
+import { parseJson } from "../core/json";
 import type { OpenAIMessage } from "../core/openai-shape";
 import { Serials } from "../core/serial";
+import type { Reasoning } from "../core/template-options";
+import { EFFORTS } from "../core/template-options";
 import type { Model } from "./model";
 
-export type { ReplyFormat };
+export interface ReplyFormat extends NativeFormat {
+  /** Reads the calls out of the reply's text, if the template has none of its own. */
+  genericCalls?: NativeFormat;
+  /** How a call begins, if there is only one way. */
+  callOpening?: string;
+}
 
 export interface TemplateInput {
   /** In OpenAI's format. */
@@ -16,7 +26,11 @@ export interface TemplateInput {
   toolChoice?: "auto" | "required" | "none";
   /** A JSON Schema for the reply. */
   schema?: JsonObject;
-  thinking?: boolean;
+  reasoning?: Reasoning;
+  /** More variables for the template. */
+  variables?: JsonObject;
+  /** The prompt goes on past any reasoning, to where the reply's text begins. */
+  opensText?: true;
   parallelCalls?: boolean;
   /** What the template takes for now, in milliseconds since 1970. */
   time: number;
@@ -37,25 +51,27 @@ const SHORT = { characters: 2 ** 15, messages: 64 };
 
 /** A model's chat template, run by llama.cpp on a clock that the caller sets. */
 export class ChatTemplate {
-  readonly #hasTools: boolean;
+  readonly #efforts: readonly string[];
   readonly #parallelCalls: boolean;
   readonly #longRenderings = new Serials<string | undefined>();
 
   private constructor(
+    private readonly model: Model,
     private readonly native: TemplateHandle,
     private readonly timeFormats: Record<string, string> = {},
     /** What the template searches messages for. Single words are left out, as those are names of fields. */
     readonly soughtTexts: readonly string[] = [],
   ) {
     const capabilities = JSON.parse(addon().templateCapabilities(native));
-    this.#hasTools = capabilities.supports_tools && capabilities.supports_tool_calls;
+    this.#efforts = capabilities.reasoning_effort_levels;
     this.#parallelCalls = capabilities.supports_parallel_tool_calls;
   }
 
-  /** `override` is a name built into llama.cpp, or Jinja text. */
+  /** `override` is a name built into llama.cpp, Jinja text, or the path of a file that has it. */
   static async load(model: Model, override: string | undefined): Promise<ChatTemplate> {
     const names = addon().templateBuiltInNames();
-    const given = override ?? model.info.metadata["tokenizer.chat_template"];
+    const given =
+      (override && (await readTemplateFile(override, names))) ?? model.info.metadata["tokenizer.chat_template"];
     if (given === undefined) {
       const advice = `If it is one, set the chatTemplate option to its Jinja text or to one of: ${names.join(", ")}`;
       const cause = "The model has no chat template, so it may not be a chat model";
@@ -63,8 +79,9 @@ export class ChatTemplate {
     }
     const text = given.replace(/^\uFEFF/, "");
     const name = text.trim().toLowerCase();
-    if (names.includes(name)) return new ChatTemplate(await addon().templateCreate(model.handle, name, false));
-    if (!/\{[{%]/.test(text)) throw invalid(`Jinja text or one of ${names.join(", ")}`, "chatTemplate", text);
+    if (names.includes(name)) return new ChatTemplate(model, await addon().templateCreate(model.handle, name, false));
+    if (!/\{[{%]/.test(text))
+      throw invalid(`Jinja text, a file of it, or one of ${names.join(", ")}`, "chatTemplate", text);
 
     // A template that read the real clock would change the prefix at midnight.
     const timeFormats: Record<string, string> = { ...CLOCK_VARIABLES };
@@ -74,25 +91,56 @@ export class ChatTemplate {
     });
     const sought = [...new Set(text.match(SOUGHT_TEXT))].filter((each) => /\W/.test(each));
     const native = await addon().templateCreate(model.handle, source, true).catch(explainParseFailure);
-    return new ChatTemplate(native, timeFormats, sought);
+    return new ChatTemplate(model, native, timeFormats, sought);
   }
 
   /** Long renderings run apart from short ones, and one at a time for each `owner`, so that they hold up nobody else. */
-  async render({ time, ...input }: TemplateInput, owner?: string): Promise<Rendering> {
+  async render({ time, reasoning, variables: given, ...input }: TemplateInput, owner?: string): Promise<Rendering> {
     const times = Object.entries(this.timeFormats).map(([name, format]) => [name, addon().formatTime(format, time)]);
-    const variables = Object.fromEntries(times);
-    const { tools = [], toolChoice = "auto", thinking = true, parallelCalls = true } = input;
-    if (!this.#hasTools && (tools.length > 0 || input.messages.some(({ role }) => role === "tool"))) {
-      const advice = "Use a model that was trained for tools, or set the chatTemplate option to a template with them";
-      throw new KvchatError("UNSUPPORTED", `The chat template cannot show the model tools and their calls. ${advice}.`);
-    }
-    const parallel = parallelCalls && this.#parallelCalls;
-    const inputs = { ...input, tools, toolChoice, thinking, parallelCalls: parallel, variables };
+    const effort = typeof reasoning === "string" ? { reasoning_effort: this.#nearestEffort(reasoning) } : {};
+    const variables = { ...Object.fromEntries(times), ...effort, ...given };
+    const { tools = [], toolChoice = "auto", parallelCalls = true } = input;
+    const thinking = reasoning !== false && given?.enable_thinking !== false;
+    const inputs = {
+      ...input,
+      tools,
+      toolChoice,
+      thinking,
+      parallelCalls: parallelCalls && this.#parallelCalls,
+      variables,
+    };
     const json = JSON.stringify(inputs);
     const isLong = json.length > SHORT.characters || input.messages.length > SHORT.messages;
-    const render = async (): Promise<Rendering> => addon().templateRender(this.native, json, isLong);
+    const render = async (): Promise<Rendering> => {
+      const rendering = await addon().templateRender(this.native, json, isLong);
+      return { ...rendering, thinkingEnd: rendering.thinkingEnd.trim() };
+    };
     return isLong ? this.#longRenderings.run(owner, render) : render();
   }
+
+  /** Another template for the same model. */
+  sibling(source: string): Promise<ChatTemplate> {
+    return ChatTemplate.load(this.model, source);
+  }
+
+  /** A template may refuse a level that it does not know. */
+  #nearestEffort(effort: string): string {
+    const rank = (level: string): number => (EFFORTS as readonly string[]).indexOf(level);
+    const distance = (level: string): number => Math.abs(rank(level) - rank(effort));
+    return this.#efforts.filter((level) => rank(level) >= 0).sort((a, b) => distance(a) - distance(b))[0] ?? effort;
+  }
+}
+
+/** The text of the file that `given` names, or else `given` itself. Hugging Face also keeps templates in JSON files. */
+async function readTemplateFile(given: string, builtIn: readonly string[]): Promise<string> {
+  if (/\{[{%]|\0/.test(given) || builtIn.includes(given.trim().toLowerCase())) return given;
+  const read = await readFile(given, "utf8")
+    .catch(ifMissing)
+    .catch(rethrowAs("INVALID_ARGUMENT", `Cannot read ${given}`));
+  if (read === undefined) return given;
+  const text = /\.json$/i.test(given) ? parseJson<JsonObject>(read, given)?.chat_template : read;
+  // Python's Jinja, for which templates are written, does the same to line ends.
+  return expectString(text, `the chat_template in ${given}`).replaceAll("\r\n", "\n");
 }
 
 /** llama.cpp often loses the reason, and says only "std::exception". */

@@ -5,7 +5,8 @@ import { MAX_SEED, type SamplingOptions, samplingOptions } from "../core/generat
 import { expectTokens, handleOf } from "./arguments";
 import type { Model } from "./model";
 
-type Settings = Checked<typeof samplingOptions> & Partial<Pick<SamplerParameters, "format" | "reasoningBudget">>;
+type Settings = Checked<typeof samplingOptions> &
+  Partial<Pick<SamplerParameters, "format" | "genericCalls" | "opening" | "reasoningBudget">>;
 
 const acceptOptions = { inReply: optional(is.boolean, false) };
 
@@ -55,12 +56,21 @@ export class Sampler implements Disposable {
   }
 }
 
-function parametersOf({ temperature, seed, dry, xtc, reasoningBudget = -1, ...same }: Settings): SamplerParameters {
+function parametersOf({
+  temperature,
+  seed,
+  dry,
+  xtc,
+  reasoningBudget = -1,
+  opening = "",
+  ...same
+}: Settings): SamplerParameters {
   return {
     ...same,
     temperature: temperature < GREEDY_BELOW ? 0 : temperature,
     seed: seed ?? Math.floor(Math.random() * MAX_SEED),
     reasoningBudget,
+    opening,
     dryMultiplier: dry.multiplier,
     dryBase: dry.base,
     dryAllowedLength: dry.allowedLength,

@@ -12,7 +12,7 @@ export class ReplyWriter {
   readonly tokens: number[];
   generatedTokens = 0;
   #stopReason: StopReason | undefined;
-  readonly #written: Delta = { text: "", reasoning: "" };
+  readonly #written = { text: "", reasoning: "" };
   readonly #logprobs: TokenLogprob[] = [];
   #firstTokenAt: number | undefined;
   #lastTokenAt = 0;
@@ -26,7 +26,8 @@ export class ReplyWriter {
   constructor(
     private readonly tokenText: TokenText,
     private readonly format: ReplyFormat,
-    private readonly options: GenerationSettings,
+    /** `isContinued`: the prefix is a message of the history, and no part of the reply. */
+    private readonly options: GenerationSettings & { isContinued?: boolean },
     prefix: Int32Array,
     private readonly onEvent: Emit = () => {},
   ) {
@@ -43,7 +44,7 @@ export class ReplyWriter {
   push(token: number, logits: () => Float32Array): boolean {
     const { tokenizer } = this.tokenText;
     this.#lastTokenAt = performance.now();
-    if (this.#firstTokenAt === undefined) this.#write(this.options.prefix);
+    if (this.#firstTokenAt === undefined) this.#writePrefix();
     this.#firstTokenAt ??= this.#lastTokenAt;
     if (tokenizer.endsGeneration(token)) {
       this.#stopReason = "end";
@@ -79,9 +80,18 @@ export class ReplyWriter {
       ...(calls.length > 0 && { toolCalls: calls }),
       ...(this.options.logprobs !== undefined && { logprobs: this.#logprobs }),
       stopReason: this.#stops.stopped ? "stopString" : calls.length > 0 ? "toolCalls" : (this.#stopReason ?? otherwise),
-      tokenIds: this.tokens,
+      tokenIds: this.options.isContinued ? this.tokens.slice(this.tokens.length - this.generatedTokens) : this.tokens,
       ...(this.#firstTokenAt !== undefined && { firstTokenAt: this.#firstTokenAt, lastTokenAt: this.#lastTokenAt }),
     };
+  }
+
+  #writePrefix(): void {
+    const { prefix, isContinued } = this.options;
+    const delta = this.#parser ? this.#parser.push(prefix) : { text: prefix, reasoning: "" };
+    // A parser may trim the message, or take the end of the header for a part of it.
+    const start = isContinued ? (delta?.text.indexOf(prefix.trim()) ?? -1) : -1;
+    if (start >= 0) this.#exempt = start + prefix.trimStart().length;
+    if (delta) this.#route(delta);
   }
 
   #write(raw: string): void {
@@ -89,15 +99,17 @@ export class ReplyWriter {
     if (delta) this.#route(delta);
   }
 
-  #route({ text, reasoning }: Delta): void {
+  #route({ text, reasoning, calls = [] }: Delta): void {
     if (this.#stops.stopped) return;
     const exempt = Math.max(0, this.#exempt - reasoning.length);
     this.#exempt = Math.max(0, exempt - text.length);
     this.#emit("reasoning", reasoning);
-    this.#emit("text", text.slice(0, exempt) + this.#stops.push(text.slice(exempt)));
+    const given = this.options.isContinued ? "" : text.slice(0, exempt);
+    this.#emit("text", given + this.#stops.push(text.slice(exempt)));
+    for (const call of this.#stops.stopped ? [] : calls) this.onEvent({ type: "toolCallDelta", call });
   }
 
-  #emit(type: keyof Delta, text: string): void {
+  #emit(type: "text" | "reasoning", text: string): void {
     if (text === "") return;
     this.#written[type] += text;
     this.onEvent({ type, text });

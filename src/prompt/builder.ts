@@ -10,7 +10,12 @@ import { isAmongStrangers, type Prompt, scopeOf } from "./prompt";
 import { type Rendered, Renderer } from "./renderer";
 import { joinSpans } from "./spans";
 
-export type FormattedPrompt = { readonly prompt: Prompt; readonly format: ReplyFormat };
+export interface FormattedPrompt {
+  readonly prompt: Prompt;
+  readonly format: ReplyFormat;
+  /** The text of a last message that is the assistant's. It is left out of `prompt`, and the reply goes on from it. */
+  readonly continued?: string;
+}
 
 /** More tokens than templates put around one message. */
 const MAX_MARKUP = 24;
@@ -28,11 +33,19 @@ export class PromptBuilder {
   }
 
   build(request: PromptRequest): Promise<FormattedPrompt> {
-    const built =
-      this.#built.get(request) ??
-      this.#exchanges.render(request).then((parts) => assemble(request, parts, this.renderer.markup));
+    const built = this.#built.get(request) ?? this.#build(request);
     this.#built.set(request, built);
     return built;
+  }
+
+  async #build(request: PromptRequest): Promise<FormattedPrompt> {
+    const last = request.draft === undefined ? request.messages.at(-1) : undefined;
+    if (last?.role !== "assistant" || last.toolCalls)
+      return assemble(request, await this.#exchanges.render(request), this.renderer.markup);
+    const messages = request.messages.slice(0, -1);
+    if (last.content === "") return this.#build({ ...request, messages });
+    const opened = { ...request, messages, opensText: true as const };
+    return { ...assemble(opened, await this.#exchanges.render(opened), this.renderer.markup), continued: last.content };
   }
 }
 

@@ -1,6 +1,6 @@
 import { digest } from "../core/digest";
 import type { PromptRequest } from "../core/engine";
-import { ENTRY_BYTES } from "../core/lru";
+import { ENTRY_BYTES, Lru } from "../core/lru";
 import { Memo } from "../core/memo";
 import type { PromptMessage } from "../core/messages";
 import { toOpenAIMessage } from "../core/openai-shape";
@@ -17,6 +17,7 @@ const MIN_EXCHANGES = 16;
 const NEWEST = 2;
 /** Some templates take quadratic time, and the event loop waits for each rendering to be tokenized. */
 const AT_ONCE = 16;
+const MAX_TRIALS = 256;
 const MEMO_BYTES = 16 * 2 ** 20;
 
 /**
@@ -27,7 +28,7 @@ const MEMO_BYTES = 16 * 2 ** 20;
 export class ExchangeMemo {
   readonly #spans = new Memo<readonly Span[]>(MEMO_BYTES);
   readonly #digests = new WeakMap<PromptMessage, string>();
-  readonly #trials = new Map<string, Promise<boolean>>();
+  readonly #trials = new Lru<string, Promise<boolean>>(MAX_TRIALS);
 
   constructor(private readonly renderer: Renderer) {}
 
@@ -39,8 +40,8 @@ export class ExchangeMemo {
   }
 
   async #renderPieces(request: PromptRequest, [first = [], ...rest]: Exchange[]): Promise<Rendered | undefined> {
-    const { system, tools, reasoning, time, claim } = request;
-    const setting = digest(JSON.stringify([scopeOf(request), system, tools, reasoning, time]));
+    const { system, tools, reasoning, templateVariables, time, claim } = request;
+    const setting = digest(JSON.stringify([scopeOf(request), system, tools, reasoning, templateVariables, time]));
     const newest = rest.splice(-NEWEST);
     const earlier = rest.map((messages) => {
       const key = setting + messages.map((message) => this.#digestOf(message)).join("");
@@ -69,14 +70,23 @@ export class ExchangeMemo {
     return made;
   }
 
-  async #allowsPieces({ system, messages, tools, reasoning }: PromptRequest): Promise<boolean> {
+  async #allowsPieces({ system, messages, tools, reasoning, templateVariables }: PromptRequest): Promise<boolean> {
     const asked = messages.filter(({ role }) => role === "user" || role === "system");
     if (this.renderer.switches.some((text) => asked.some(({ content }) => content.includes(text)))) return false;
     const hasCalls = messages.some(({ role, toolCalls }) => role === "tool" || toolCalls);
     const hasNote = asked.some(({ role }) => role === "system");
-    const kind = { reasoning, hasSystem: system !== undefined, hasTools: Boolean(tools?.length), hasCalls, hasNote };
-    const trial = this.#trials.get(JSON.stringify(kind)) ?? this.#passes(trialRequests(kind)).catch(() => false);
-    this.#trials.set(JSON.stringify(kind), trial);
+    const kind = {
+      reasoning,
+      templateVariables,
+      hasSystem: system !== undefined,
+      hasTools: Boolean(tools?.length),
+      hasCalls,
+      hasNote,
+    };
+    const key = digest(JSON.stringify(kind));
+    const trial = this.#trials.get(key) ?? this.#passes(trialRequests(kind)).catch(() => false);
+    this.#trials.add(key, trial, 1);
+    this.#trials.trim();
     return trial;
   }
 
@@ -101,14 +111,15 @@ function splitIntoExchanges(messages: readonly PromptMessage[]): Exchange[] {
   return exchanges;
 }
 
-type Kind = Record<"hasSystem" | "hasTools" | "hasCalls" | "hasNote", boolean> & { reasoning?: boolean };
+type Kind = Record<"hasSystem" | "hasTools" | "hasCalls" | "hasNote", boolean> &
+  Pick<PromptRequest, "reasoning" | "templateVariables">;
 const TRIAL_TOOL = { name: "look", description: "Looks.", parameters: { type: "object", properties: {} } };
 
 /**
  * One history at four lengths, so that each exchange is remembered from one rendering and used in others. The first,
  * fourth and fifth are plain, so one rendering sees no call or system note though the history has them.
  */
-function trialRequests({ reasoning, hasSystem, hasTools, hasCalls, hasNote }: Kind): PromptRequest[] {
+function trialRequests({ hasSystem, hasTools, hasCalls, hasNote, ...options }: Kind): PromptRequest[] {
   const messages: PromptMessage[] = [];
   const ends: number[] = [];
   for (let n = 0; n < 6; n++) {
@@ -121,7 +132,7 @@ function trialRequests({ reasoning, hasSystem, hasTools, hasCalls, hasNote }: Ki
     }
     messages.push({ role: "assistant", content: `Answer ${n}`, reasoning: `Thought ${n}` });
   }
-  const setting = { system: hasSystem ? "System" : undefined, owner: undefined, time: 0, reasoning };
+  const setting = { system: hasSystem ? "System" : undefined, owner: undefined, time: 0, ...options };
   const tools = hasTools ? [TRIAL_TOOL] : [];
   return [...ends.slice(3), -1].map((end) => ({ ...setting, tools, messages: messages.slice(0, end) }));
 }

@@ -67,3 +67,8 @@ export function resolvePlaceholders(rendered: string): Resolved {
   });
   return { text, escaped, marks };
 }
+
+/** Whether it has nothing but marks and white space. */
+export function isBlank(text: string): boolean {
+  return /^(\s|\uFDD1\d+\uFDD2)*$/.test(text.length > 256 ? text.trim().slice(0, 256) : text);
+}

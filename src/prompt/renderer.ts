@@ -5,12 +5,16 @@ import { Memo } from "../core/memo";
 import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { joinTokens, type Tokenizer } from "../llama/tokenizer";
+import type { Abilities } from "./abilities";
+import { Dialect } from "./dialect";
 import { classifySpellings, cutIntoFragments, type Fragment } from "./fragments";
 import { retainGenerated } from "./generated";
+import { GENERIC_OPENING } from "./generic-calls";
 import { Markup } from "./markup";
 import { type Escaper, escaper, resolvePlaceholders } from "./placeholders";
 import { commonLength, isAmongStrangers, scopeOf } from "./prompt";
 import { type Span, textSpan } from "./spans";
+import type { WrittenInput } from "./template-input";
 import {
   DRAFT_END,
   type Groups,
@@ -52,6 +56,7 @@ export class Renderer {
   /** Learnt from the first history that has much reasoning before its last question. */
   showsPastReasoning = false;
   readonly markup: Markup;
+  readonly dialect: Dialect;
   readonly #tokenizer: Tokenizer;
   readonly #escape: Escaper;
   readonly #memo = new Memo<Int32Array>(MEMO_BYTES);
@@ -62,6 +67,7 @@ export class Renderer {
   ) {
     this.#tokenizer = tokenText.tokenizer;
     this.markup = new Markup(this.#tokenizer);
+    this.dialect = new Dialect(template, this.#tokenizer);
     this.#escape = escaper(this.markup);
     this.switches = template.soughtTexts.filter((text) => this.#escape.text(text) === text);
   }
@@ -72,14 +78,16 @@ export class Renderer {
     // A mark could hide a switch from a template that looks for it at the start.
     const last = request.messages.at(-1)?.content ?? "";
     const marksQuestion = isAmongStrangers(request) && !this.switches.some((text) => last.includes(text));
-    const { input, formatInput, replies, groupMarks } = writeTemplateInput(request, shown, this.#escape, marksQuestion);
+    const abilities = await this.dialect.abilitiesFor(request);
+    const written = writeTemplateInput(request, shown, { escaper: this.#escape, abilities, marksQuestion });
+    const { input, replies, groupMarks } = written;
     const { prompt, ...shownFormat } = await this.template.render(input, request.owner);
     const { marks, ...resolved } = resolvePlaceholders(prompt);
     if (shown !== groups && marks.has(REASONING_LEFT_OUT)) {
       this.showsPastReasoning = true;
       return this.render(request, groups);
     }
-    const format = formatInput ? await this.template.render(formatInput, request.owner) : shownFormat;
+    const format = await this.#formatOf(request, written, shownFormat, abilities);
     const end = request.draft === undefined ? resolved.text.length : marks.get(DRAFT_END);
     if (end === undefined) throw new KvchatError("TEMPLATE_ERROR", "The chat template leaves out the last message");
     const text = resolved.text.slice(0, end);
@@ -143,6 +151,20 @@ export class Renderer {
     const fragments = cutIntoFragments(resolved.text, classifySpellings(resolved, this.markup), []);
     if (fragments[0]) fragments[0].continues = continues;
     return joinTokens(await this.#encodeAll(fragments));
+  }
+
+  async #formatOf(
+    { owner, tools }: PromptRequest,
+    { formatInput, genericInput }: WrittenInput,
+    shown: ReplyFormat,
+    { calls }: Abilities,
+  ): Promise<ReplyFormat> {
+    const { prompt: _prompt, ...own } = formatInput
+      ? await this.template.render(formatInput, owner)
+      : { ...shown, prompt: "" };
+    if (!genericInput) return { ...own, callOpening: tools?.length ? calls?.opening : undefined };
+    const genericCalls = await (await this.dialect.genericTemplate()).render(genericInput, owner);
+    return { ...own, structured: true, genericCalls, callOpening: GENERIC_OPENING };
   }
 
   /** The tokens of a fragment's text before `offset`, by itself. */

@@ -1,9 +1,14 @@
+import { isDeepStrictEqual } from "node:util";
 import type { ToolCall } from "../core/calls";
+import { isArgumentObject } from "../core/calls";
 import type { PromptRequest } from "../core/engine";
 import type { JsonObject } from "../core/json";
 import { type PromptMessage, unansweredCalls } from "../core/messages";
 import { toOpenAIMessage, toOpenAITool } from "../core/openai-shape";
 import type { TemplateInput } from "../llama/chat-template";
+import type { Abilities } from "./abilities";
+import { adaptHistory } from "./adapt";
+import { genericInstructions, withoutGenericTags } from "./generic-calls";
 import { type Escaper, mark, markStart } from "./placeholders";
 
 /** The mark at the first text that is not the system prompt's. */
@@ -31,6 +36,8 @@ export interface WrittenInput {
   input: TemplateInput;
   /** The input that gives the reply's grammar and parser, if `input` does not. */
   formatInput: TemplateInput | undefined;
+  /** The same for the generic format, if the reply may have such calls. */
+  genericInput: TemplateInput | undefined;
   replies: MarkedReply[];
   /** The mark at the start of each group but the first. */
   groupMarks: number[];
@@ -49,10 +56,13 @@ export function withoutPastReasoning(groups: Groups): Groups {
 export function writeTemplateInput(
   request: PromptRequest,
   groups: Groups,
-  escaper: Escaper,
-  marksQuestion: boolean,
+  { escaper, abilities, marksQuestion }: { escaper: Escaper; abilities: Abilities; marksQuestion: boolean },
 ): WrittenInput {
-  const { text: hide, name: hideName } = escaper;
+  const { tools = [], toolChoice = "auto", schema, time } = request;
+  const isGeneric =
+    !abilities.calls && (tools.length > 0 || groups.some((group) => group.some(({ toolCalls }) => toolCalls)));
+  const hide = (text: string): string => escaper.text(isGeneric ? withoutGenericTags(text) : text);
+  const hideName = (text: string): string => escaper.name(isGeneric ? withoutGenericTags(text) : text);
   const groupMarks = groups.slice(1).map((_, index) => EMPTY_REPLY + 1 + index);
   const hideInJson = (json: string, isName: (text: string, isKey: boolean) => boolean): string =>
     json.replace(JSON_STRING, (whole, literal, colon = "") => {
@@ -70,7 +80,7 @@ export function writeTemplateInput(
   const hideCall = (call: ToolCall): ToolCall => ({
     id: hide(call.id),
     name: hideName(call.name),
-    arguments: hideInJson(call.arguments, (_text, isKey) => isKey),
+    arguments: hideInJson(asObjectText(call.arguments), (_text, isKey) => isKey),
   });
 
   const hideMessage = ({ role, content, reasoning, toolCalls, toolCallId, tokenIds }: PromptMessage): PromptMessage => {
@@ -93,33 +103,54 @@ export function writeTemplateInput(
   if (marksQuestion && hidden.at(-1)?.role === "user" && hidden.at(-1)?.content.trim())
     hidden.push(...markFirst(hidden.splice(-1), QUESTION));
   markFirst(hidden, HEAD_END);
-  if (request.system !== undefined) hidden.unshift({ role: "system", content: hide(request.system) });
 
-  const names = new Map<string, string>();
-  const messages = hidden.map((message): JsonObject => {
-    for (const { id, name } of message.toolCalls ?? []) names.set(id, name);
-    return { ...toOpenAIMessage(message), name: message.toolCallId && names.get(message.toolCallId) };
-  });
-  const { tools = [], toolChoice = "auto", schema, time } = request;
-  const named = typeof toolChoice === "object" ? toolChoice.name : undefined;
-  const common = {
-    messages,
-    time,
-    thinking: request.reasoning,
-    parallelCalls: request.parallelCalls,
-    toolChoice: typeof toolChoice === "string" ? toolChoice : ("required" as const),
-  };
   // The prompt has every tool, escaped. The grammar needs them as they are, and only those that may be called.
   const shown = hideInJson(JSON.stringify([tools.map(toOpenAITool), schema]), isNameInSchema);
   const [shownTools, shownSchema] = JSON.parse(shown);
+  const named = typeof toolChoice === "object" ? toolChoice.name : undefined;
   const callable = tools.filter(({ name }) => (named ?? name) === name).map(toOpenAITool);
-  const needsOwnFormat = request.draft === undefined && shown !== JSON.stringify([callable, schema]);
+  const instructions = isGeneric && tools.length > 0 ? [genericInstructions(shownTools)] : [];
+  const system = [...(request.system === undefined ? [] : [hide(request.system)]), ...instructions];
+  if (system.length > 0) hidden.unshift({ role: "system", content: system.join("\n\n") });
+
+  const { templateVariables, reasoning, parallelCalls } = request;
+  const common = {
+    messages: withToolNames(adaptHistory(hidden, abilities)),
+    time,
+    reasoning,
+    variables: templateVariables && JSON.parse(hideInJson(JSON.stringify(templateVariables), () => false)),
+    opensText: request.opensText,
+    parallelCalls,
+    toolChoice: isGeneric ? undefined : typeof toolChoice === "string" ? toolChoice : ("required" as const),
+  };
+  const isReplied = request.draft === undefined;
+  const needsOwnFormat =
+    isReplied &&
+    (isGeneric ? !isDeepStrictEqual(shownSchema ?? undefined, schema) : shown !== JSON.stringify([callable, schema]));
+  const mayCall = isGeneric && isReplied && tools.length > 0 && toolChoice !== "none";
   return {
-    input: { ...common, tools: shownTools, schema: shownSchema ?? undefined },
-    formatInput: needsOwnFormat ? { ...common, tools: callable, schema } : undefined,
+    input: { ...common, tools: isGeneric ? [] : shownTools, schema: shownSchema ?? undefined },
+    formatInput: needsOwnFormat ? { ...common, tools: isGeneric ? [] : callable, schema } : undefined,
+    genericInput: mayCall
+      ? { messages: [{ role: "user", content: "" }], tools: callable, parallelCalls, time }
+      : undefined,
     replies,
     groupMarks,
   };
+}
+
+/** Templates and llama.cpp parse a past call's arguments, which a client may have sent back cut off. */
+function asObjectText(text: string): string {
+  return isArgumentObject(text) ? text : JSON.stringify({ unparsed: text });
+}
+
+/** Some templates show a result under its tool's name. */
+function withToolNames(messages: readonly PromptMessage[]): JsonObject[] {
+  const names = new Map<string, string>();
+  return messages.map((message) => {
+    for (const { id, name } of message.toolCalls ?? []) names.set(id, name);
+    return { ...toOpenAIMessage(message), name: message.toolCallId && names.get(message.toolCallId) };
+  });
 }
 
 function markFirst(messages: PromptMessage[], id: number | undefined): PromptMessage[] {

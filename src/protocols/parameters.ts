@@ -2,6 +2,8 @@ import { expectBoolean, expectObject, expectOneOf, invalid, is, optional } from 
 import { digest } from "../core/digest";
 import type { JsonObject } from "../core/json";
 import { isWithin } from "../core/json";
+import type { Reasoning } from "../core/template-options";
+import { EFFORTS } from "../core/template-options";
 import type { CompletionRequest } from "../turn/whole-history/complete";
 import { ApiError } from "./api-error";
 import { fromOpenAIToolChoice, fromOpenAITools } from "./messages";
@@ -11,7 +13,7 @@ export type Body = Record<string, unknown>;
 /** These cannot change a reply. */
 const IGNORED = "model metadata service_tier prompt_cache_key prompt_cache_retention stream_options".split(" ");
 const COMMON = `stream store temperature top_p top_k min_p tools tool_choice parallel_tool_calls user
-  safety_identifier`.split(/\s+/);
+  safety_identifier chat_template_kwargs`.split(/\s+/);
 
 /** Leaves room for a schema as deep as may be, in its wrappers. */
 const MAX_BODY_DEPTH = 128;
@@ -42,6 +44,7 @@ export function commonOptions(body: Body): Omit<CompletionRequest, "messages"> {
     minP: body.min_p as number,
     tools: fromOpenAITools(body.tools),
     toolChoice: fromOpenAIToolChoice(body.tool_choice),
+    templateVariables: body.chat_template_kwargs as JsonObject,
     parallelCalls: body.parallel_tool_calls as boolean,
   };
 }
@@ -62,9 +65,8 @@ export function schemaOf(format: unknown, name: string): JsonObject | undefined 
   return expectObject(((json_schema as Body | undefined)?.schema ?? schema) as JsonObject, `the schema in ${name}`);
 }
 
-/** Local models have no levels of effort, only off and on. */
-export function reasoningOf(effort: unknown, name: string): boolean | undefined {
-  if (effort === undefined || effort === null || effort === "medium") return undefined;
-  if (effort === "none") return false;
-  throw unsupported(name);
+export function reasoningOf(effort: unknown, name: string): Reasoning | undefined {
+  if (effort === undefined || effort === null) return undefined;
+  const level = expectOneOf(effort, name, ["none", ...EFFORTS]);
+  return level !== "none" && level;
 }

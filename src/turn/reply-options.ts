@@ -2,13 +2,13 @@ import type { ToolChoice } from "../core/calls";
 import { expectOneOf, invalid, is, type Options, optional, readOptions } from "../core/checks";
 import type { PromptRequest } from "../core/engine";
 import { type GenerationOptions, generationOptions } from "../core/generation-options";
+import { templateOptions } from "../core/template-options";
 import { type CompiledSchema, compileSchema, type Schema } from "./tools/schema";
 import type { Tool } from "./tools/tool";
 
 export const replyOptions = {
   ...generationOptions,
-  /** False switches a thinking model's reasoning off. Default: the conversation's setting. */
-  reasoning: optional(is.boolean),
+  ...templateOptions,
   /** `"required"` or a name forces a call in the turn's first step; later steps may answer. Default `"auto"`. */
   toolChoice: optional(readToolChoice),
   /** The most times that the model runs in one turn of tool calls. Default 16. */
@@ -18,6 +18,7 @@ export const replyOptions = {
 
 export interface ReplyOptions<S extends Schema | undefined = undefined>
   extends GenerationOptions,
+    Options<typeof templateOptions>,
     Omit<Options<typeof replyOptions>, "schema"> {
   /** The reply is JSON of this shape, and the result's `value` is its validated value. */
   schema?: S;
@@ -26,17 +27,26 @@ export interface ReplyOptions<S extends Schema | undefined = undefined>
 export interface TurnOptions {
   /** As they were given, since a remote engine has defaults of its own. */
   generation: GenerationOptions;
-  prompt: Pick<PromptRequest, "toolChoice" | "schema" | "reasoning">;
+  prompt: Pick<PromptRequest, "toolChoice" | "schema" | "reasoning" | "templateVariables">;
   schema: CompiledSchema | undefined;
   maxSteps: number;
 }
 
 export function readReplyOptions(options: ReplyOptions<Schema | undefined>, tools: readonly Tool[]): TurnOptions {
-  const { schema, grammar, reasoning, toolChoice, maxSteps } = readOptions(replyOptions, options, "the reply options");
+  const { schema, grammar, reasoning, templateVariables, toolChoice, maxSteps } = readOptions(
+    replyOptions,
+    options,
+    "the reply options",
+  );
   if (schema && grammar) throw invalid("either a schema or a grammar", "the reply options", options);
   checkToolChoice(toolChoice, tools, Boolean(schema || grammar));
   const given = Object.entries(options).filter(([name, value]) => name in generationOptions && value !== null);
-  const prompt = { toolChoice, schema: schema?.json, ...(reasoning !== undefined && { reasoning }) };
+  const prompt = {
+    toolChoice,
+    schema: schema?.json,
+    ...(reasoning !== undefined && { reasoning }),
+    ...(templateVariables && { templateVariables }),
+  };
   return { generation: Object.fromEntries(given), prompt, schema, maxSteps };
 }
 

@@ -1,10 +1,7 @@
-import { readFileSync } from "node:fs";
-import { join } from "node:path";
 import { expect, test } from "vitest";
 import { addon } from "../../binding/load";
 import { Conversation, tool } from "../../src";
 import { tinyEngine, watchDecodes } from "../support/engines";
-import { root } from "../support/processes";
 import { builderFor, modelFor, templates } from "../support/templates";
 
 const parameters = {
@@ -14,15 +11,15 @@ const parameters = {
 };
 const weather = tool({ name: "weather", description: "The weather", parameters });
 const call = { id: "call00001", name: "weather", arguments: '{"city": "Oslo"}' };
-const manual = readFileSync(join(root, "docs/tools.md"), "utf8");
-const listedUnder = (heading) => manual.split(`### ${heading}\n`)[1].split("\n#")[0];
 
 /** What a model of this template would write for a reply: the part of the template's own rendering that its parser reads as such. */
 async function wordsFor({ build, tokenizer }, request, reply) {
   const { tokens, format } = await build(request);
   const says = (text) => {
     try {
-      const { content, tool_calls: calls = [] } = JSON.parse(addon().parseReply(format.handle, text, false));
+      const parse = ({ handle }, given) => JSON.parse(addon().parseReply(handle, given, false));
+      const own = parse(format, text);
+      const { content, tool_calls: calls = [] } = format.genericCalls ? parse(format.genericCalls, own.content) : own;
       const cities = calls.map((each) => JSON.parse(each.function.arguments).city);
       return (content ?? "").trim() === reply.content && cities.join() === (reply.toolCalls ? "Oslo" : "");
     } catch {
@@ -41,7 +38,13 @@ async function wordsFor({ build, tokenizer }, request, reply) {
       const ids = tokenizer.encode(after.slice(start), { parseSpecial: true });
       const ending = ids.findIndex((token, index) => index > 3 && tokenizer.endsGeneration(token));
       const rest = tokenizer.decode(ids.subarray(0, ending < 0 ? undefined : ending), true);
-      for (const text of [rest, `</think>${rest}`, rest.replace(/^.*?<\/think.*?>/s, ""), reply.content]) {
+      for (const text of [
+        rest,
+        `</think>${rest}`,
+        rest.replace(/^.*?<\/think.*?>/s, ""),
+        reply.content,
+        `${format.thinkingEnd}\n${reply.toolCalls ? rest : reply.content}`,
+      ]) {
         const prefixes = Array.from({ length: text.length }, (_, index) => text.slice(0, index + 1));
         const found = reply.toolCalls
           ? prefixes.findLast((prefix) => !/\s$/.test(prefix) && says(prefix))
@@ -53,23 +56,18 @@ async function wordsFor({ build, tokenizer }, request, reply) {
   return undefined;
 }
 
-test.each(templates)("after idle work, each request evaluates only its new text in $name", async ({ name, source }) => {
+test.each(templates)("after idle work, each request evaluates only its new text in $name", async ({ source }) => {
   const parts = await builderFor({ source });
   const engine = await tinyEngine({ contextSize: 8192 }, modelFor(source).options);
   const watch = watchDecodes();
-  const probe = { system: undefined, messages: [{ role: "user", content: "x" }], time: 0, tools: [weather] };
-  const hasTools = await engine
-    .measure(probe)
-    .then(Boolean, (error) => (error.code === "UNSUPPORTED" ? false : Promise.reject(error)));
-  expect(listedUnder("Templates without tools").includes(`\`${name}\``)).toBe(!hasTools);
-  const tools = hasTools ? [weather] : [];
+  const tools = [weather];
   const chat = new Conversation(engine, { system: "Be brief.", tools });
 
   const wasted = [];
   const exchange = async (input, reply) => {
     const request = { system: chat.system, messages: [...chat.messages, input], time: chat.toJSON().createdAt, tools };
     const text = await wordsFor(parts, request, { role: "assistant", ...reply });
-    if (text === undefined) throw new Error("The parser rejects the template's own reply");
+    if (text === undefined) throw new Error(`The parser rejects the reply ${JSON.stringify(reply)}`);
     watch.force = [...engine.tokenizer.encode(text, { parseSpecial: true }), 2048];
     watch.draws = [];
     const result = await (input.role === "tool"
@@ -82,22 +80,15 @@ test.each(templates)("after idle work, each request evaluates only its new text 
     await engine.idle();
     return result;
   };
-  const run = async () => {
-    await exchange({ role: "user", content: "Good morning" }, { reasoning: "A greeting.", content: "Hello there." });
-    if (hasTools) {
-      const { toolCalls } = await exchange(
-        { role: "user", content: "How is the weather?" },
-        { reasoning: "Look it up.", content: "", toolCalls: [call] },
-      );
-      await exchange(
-        { role: "tool", toolCallId: toolCalls[0].id, content: "Cold and clear" },
-        { reasoning: "Now answer.", content: "It is cold." },
-      );
-    }
-    await exchange({ role: "user", content: "Thank you" }, { reasoning: "Be kind.", content: "You are welcome." });
-  };
-  if (listedUnder("Templates that the parser misreads").includes(`\`${name}\``))
-    return void (await expect(run()).rejects.toThrow("parser rejects"));
-  await run();
+  await exchange({ role: "user", content: "Good morning" }, { reasoning: "A greeting.", content: "Hello there." });
+  const { toolCalls } = await exchange(
+    { role: "user", content: "How is the weather?" },
+    { reasoning: "Look it up.", content: "", toolCalls: [call] },
+  );
+  await exchange(
+    { role: "tool", toolCallId: toolCalls[0].id, content: "Cold and clear" },
+    { reasoning: "Now answer.", content: "It is cold." },
+  );
+  await exchange({ role: "user", content: "Thank you" }, { reasoning: "Be kind.", content: "You are welcome." });
   expect(wasted).toEqual([]);
 });

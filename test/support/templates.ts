@@ -34,7 +34,7 @@ export async function builderFor({ source, vocabulary }) {
   const tokenizer = new Tokenizer(model);
   const template = await ChatTemplate.load(model, source);
   const builder = new PromptBuilder(template, new TokenText(tokenizer));
-  const build = (request) => builder.build(request).then(({ prompt, format }) => ({ ...prompt, format }));
+  const build = (request) => builder.build(request).then(({ prompt, ...rest }) => ({ ...prompt, ...rest }));
   return { build, renderer: builder.renderer, tokenizer, template, spellings };
 }
 

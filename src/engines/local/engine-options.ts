@@ -32,7 +32,7 @@ export const engineOptions = {
   poolSize: optional(is.integer(8)),
   /** How many more turns may wait; further ones fail with `QUEUE_FULL`. Default 1024. */
   maxQueue: optional(is.integer(0), 1024),
-  /** Replaces the model's own: the name of one built into llama.cpp, or Jinja text. */
+  /** Replaces the model's own: the name of one built into llama.cpp, Jinja text, or a file that has it. */
   chatTemplate: optional(is.string(2 ** 20)),
   /** Guesses tokens from the conversation's own text, or with a small model. Default true. */
   speculation: optional(readSpeculation, true),

@@ -64,7 +64,9 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
     const blobs = store && { store, fingerprint: await fingerprint() };
     throwIfAborted(signal, "Loading the model");
     const parts = { model, context, memory, template, drafter, blobs, fingerprint };
-    return new LocalEngine({ ...parts, contextSize, maxQueue, memoryBytes });
+    const engine = new LocalEngine({ ...parts, contextSize, maxQueue, memoryBytes });
+    await engine.probeTemplate();
+    return engine;
   } catch (error) {
     for (const part of loaded.reverse()) await part.dispose();
     throw error;

@@ -31,6 +31,7 @@ import { Scheduler } from "../../scheduler/scheduler";
 import { type Drafter, Speculator } from "../../scheduler/speculator";
 import { BaseEngine } from "../base-engine";
 import { type GenerationParts, generateLocally } from "./local-generation";
+import { samplingDefaults } from "./sampling-defaults";
 import { WaitingRoom } from "./waiting-room";
 
 /** The engine owns all of these. */
@@ -72,6 +73,7 @@ export class LocalEngine extends BaseEngine implements Engine {
   readonly #builder: PromptBuilder;
   readonly #cache: PrefixCache;
   readonly #scheduler: Scheduler;
+  readonly #sampling: GenerationOptions;
   readonly #waitingRoom: WaitingRoom;
   readonly #expiry = new Alarm(() => this.#purge().catch(() => {}));
   #usage = emptyUsage();
@@ -86,6 +88,7 @@ export class LocalEngine extends BaseEngine implements Engine {
     this.tokenizer = new Tokenizer(model);
     this.#builder = new PromptBuilder(parts.template, new TokenText(this.tokenizer));
     this.#cache = cache;
+    this.#sampling = samplingDefaults(model.info.metadata);
     this.#waitingRoom = new WaitingRoom(cache.capacity, parts.maxQueue);
     this.#scheduler = new Scheduler(context, this.#cache, drafter && new Speculator(drafter));
     const transfer = new Transfer(this.#cache, (task) => this.#scheduler.betweenSteps(task), parts.fingerprint);
@@ -100,13 +103,24 @@ export class LocalEngine extends BaseEngine implements Engine {
     this.#generation = { model, renderer, contextSize, build, run: this.#run.bind(this) };
   }
 
+  /**
+   * Spares the first turn the wait.
+   * @internal
+   */
+  async probeTemplate(): Promise<void> {
+    await this.#builder.renderer.dialect.abilitiesFor({});
+  }
+
   async countTokens(text: string): Promise<number> {
     this.noteRequest();
     return countPlain(this.#builder.renderer, expectString(text, "text"));
   }
 
   async measure(request: PromptRequest): Promise<number> {
-    return (await this.#countIfHopeless(request)) || cellsOf((await this.#build(request)).prompt);
+    const hopeless = await this.#countIfHopeless(request);
+    if (hopeless) return hopeless;
+    const { prompt, continued } = await this.#build(request);
+    return cellsOf(prompt) + (continued ? await this.countTokens(continued) : 0);
   }
 
   async refuseIfHopeless(request: PromptRequest): Promise<void> {
@@ -121,7 +135,8 @@ export class LocalEngine extends BaseEngine implements Engine {
         seat.hasBegun = true;
         hooks.onEvent?.(event);
       };
-      const settings = { ...readGenerationOptions(options), signal: seat.signal };
+      const given = Object.fromEntries(Object.entries(options).filter(([, value]) => value !== undefined));
+      const settings = { ...readGenerationOptions({ ...this.#sampling, ...given }), signal: seat.signal };
       return generateLocally(this.#generation, request, settings, { ...hooks, onEvent });
     });
     const generation = await this.track(turn);

@@ -1,7 +1,9 @@
+import { invalid } from "../../core/checks";
 import type { GenerationHooks, PromptRequest } from "../../core/engine";
 import { contextOverflow } from "../../core/errors";
 import { emptyUsage, type Generation } from "../../core/generation";
 import type { GenerationSettings } from "../../core/generation-options";
+import { readPrefix } from "../../core/generation-options";
 import type { Model } from "../../llama/model";
 import { Sampler } from "../../llama/sampler";
 import { joinTokens } from "../../llama/tokenizer";
@@ -20,23 +22,34 @@ export interface GenerationParts extends Pick<PromptBuilder, "build" | "renderer
 export async function generateLocally(
   parts: GenerationParts,
   request: PromptRequest,
-  options: GenerationSettings,
+  given: GenerationSettings,
   hooks: GenerationHooks,
 ): Promise<Generation> {
   const { contextSize } = parts;
-  const { prompt, format } = await parts.build(request);
+  const { prompt, format, continued } = await parts.build(request);
+  if (continued && given.prefix) throw invalid("none, since the last message is continued,", "prefix", given.prefix);
+  const options = continued ? { ...given, prefix: readPrefix(continued, "the last message") } : given;
   const prefix = await parts.renderer.encodePlain(options.prefix, true);
   const usage = { ...emptyUsage(), promptTokens: cellsOf(prompt) + prefix.length };
   if (usage.promptTokens >= contextSize) throw contextOverflow("The prompt", usage.promptTokens, contextSize);
 
-  const writer = new ReplyWriter(parts.renderer.tokenText, format, options, prefix, hooks.onEvent);
+  const writer = new ReplyWriter(
+    parts.renderer.tokenText,
+    format,
+    { ...options, isContinued: Boolean(continued) },
+    prefix,
+    hooks.onEvent,
+  );
   // Some templates open a reasoning block whatever they are told; a budget of nothing closes it.
-  const reasoningBudget = request.reasoning === false || hooks.direct ? 0 : (options.reasoningBudget ?? -1);
+  const isSilenced = request.reasoning === false || request.templateVariables?.enable_thinking === false;
+  const reasoningBudget = isSilenced || hooks.direct ? 0 : (options.reasoningBudget ?? -1);
   const usesFormat = format.structured || (format.reasons && reasoningBudget >= 0);
+  const isCallRequired = request.toolChoice === "required" || typeof request.toolChoice === "object";
   const sampler = await Sampler.from(parts.model, {
     ...options,
     reasoningBudget,
-    ...(usesFormat && { format: format.handle }),
+    ...(usesFormat && { format: format.handle, genericCalls: format.genericCalls?.handle }),
+    opening: isCallRequired ? format.callOpening : undefined,
   });
   try {
     sampler.accept(prompt.tokens.subarray(Math.max(0, prompt.tokens.length - options.penaltyWindow)));

@@ -80,7 +80,8 @@ async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, sign
   const identity = { ...chat.home, time, shiftGroup: policy.kv === "shift" ? id : undefined };
   const setting = { ...identity, ...options.prompt, engine, policy, memo, system, tools, parallelCalls };
   const answersByTool = tools.length > (request.tools?.length ?? 0);
-  const heard: Emit = (event) => (!answersByTool || event.type === "reasoning") && emit(event);
+  const heard: Emit = (event) =>
+    event.type !== "toolCallDelta" && (!answersByTool || event.type === "reasoning") && emit(event);
   const input = { history: chat.view, window: before, inputs: [], signal, emit: heard, startedAt };
   // There is no schema to validate with, as these callers parse and check a reply's JSON themselves.
   const outcome = await runTurn(setting, { ...options, ...input, schema: undefined });

@@ -1,3 +1,4 @@
+import { parseArguments } from "../../core/calls";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
 import { breather } from "../../core/lifetime";
@@ -24,7 +25,7 @@ export async function hashHistory({ owner, scope }: Home, messages: readonly Mes
 
 /** Leaves out what clients drop or rewrite: reasoning, outer white space, call ids and the layout of arguments. */
 export function hashAfter(previous: string | undefined, { role, content, toolCalls = [] }: MessageInput): string {
-  const calls = toolCalls.map(({ name, arguments: text }) => [name, JSON.parse(text)]);
+  const calls = toolCalls.map(({ name, arguments: text }) => [name, parseArguments(text) ?? text]);
   return digest(JSON.stringify([previous, role, calls]), content.trim());
 }
 

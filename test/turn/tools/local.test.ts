@@ -30,11 +30,6 @@ test("the real model makes a forced call and fills a schema", async () => {
   ).toEqual({ name: "Ada", age: 36 });
 });
 
-test("a template without tools is an error, never a chat without them", async () => {
-  const chat = new Conversation(await tinyEngine(), { tools: [tool({ name: "clock" })] });
-  await expect(chat.send("hi")).rejects.toEqual(failsWith("UNSUPPORTED", /chatTemplate/));
-});
-
 test.each([undefined, "chatml", templateNamed("Qwen-Qwen3-0.6B")])(
   "schemas and grammars hold random weights to their shape (%#)",
   async (chatTemplate) => {

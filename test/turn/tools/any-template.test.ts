@@ -1,0 +1,77 @@
+import { expect, test } from "vitest";
+import { Conversation, tool } from "../../../src";
+import { tinyEngine, watchDecodes } from "../../support/engines";
+import { CALL, scriptedModel } from "../../support/scripted-model";
+import { modelFor, templates } from "../../support/templates";
+
+const parameters = { type: "object", properties: { city: { type: "string" } } };
+const tools = ["weather", "time"].map((name) => tool({ name, description: "Looks it up", parameters }));
+
+/** Their calls begin with a recipient, as their other messages do, so there is no opening to force. */
+const NO_OPENING = /gpt-oss|llm-jp|muse|functionary-medium-v3.2/;
+
+/** llama.cpp's grammar or parser wants exactly the white space that a trained model puts after its reasoning. */
+const NEEDS_TRAINING = /Apriel-1.6|Kimi-K3/;
+
+test.each(templates.filter(({ name }) => !NO_OPENING.test(name) && !NEEDS_TRAINING.test(name)))(
+  "a model that would rather babble makes a required call at once in $name",
+  async ({ source }) => {
+    const engine = await tinyEngine({ contextSize: 4096 }, modelFor(source).options);
+    const watch = watchDecodes();
+    // Closes any id at once, and leaves out optional white space.
+    const logitBias = Object.fromEntries(
+      Object.entries({ '"': 20, " ": -20, "\n": -20, "\n\n": -20 }).map(([text, bias]) => [
+        engine.tokenizer.encode(text)[0],
+        bias,
+      ]),
+    );
+    const options = { toolChoice: { name: "time" }, reasoning: false, maxTokens: 150, seed: 1, logitBias };
+    const { text, usage } = await new Conversation(engine, { tools }).send("How are you today?", options);
+    const written = engine.tokenizer.decode(watch.draws.at(-1).tokens.subarray(usage.promptTokens), true);
+    expect([text.trim(), written]).toEqual(["", expect.stringMatching(/\btime\b/)]);
+  },
+);
+
+test("a required call may follow reasoning", async () => {
+  const { engine, watch } = await scriptedModel();
+  const [think] = engine.tokenizer.encode("<think>", { parseSpecial: true });
+  const options = {
+    toolChoice: "required",
+    reasoningBudget: 10,
+    seed: 1,
+    logitBias: { [think]: 100 },
+    repeatPenalty: 100,
+    maxTokens: 40,
+  };
+  const { reasoning, text, usage } = await new Conversation(engine, { tools }).send("Hello", options);
+  const written = engine.tokenizer.decode(watch.draws.at(-1).tokens.subarray(usage.promptTokens), true);
+  expect([reasoning.length > 0, text.trim()]).toEqual([true, ""]);
+  expect(written).toMatch(/^<think>.+<\/think>\s*<tool_call>\n\{"name": "(weather|time)"/s);
+});
+
+test("a whole call inside reasoning that is never closed is still a call", async () => {
+  const { engine, say } = await scriptedModel();
+  say(`<think>\nI will look.\n${CALL}`);
+  const { stopReason, toolCalls } = await new Conversation(engine, { tools }).send("Weather?");
+  expect([stopReason, toolCalls.map(({ name }) => name)]).toEqual(["toolCalls", ["weather"]]);
+});
+
+test.each([
+  ["its own format", {}, `${CALL}\n${CALL}`],
+  [
+    "the generic format",
+    { chatTemplate: "chatml" },
+    `<tool_call>[${Array(2).fill('{"name": "weather", "arguments": {"city": "Oslo"}}').join(", ")}]</tool_call>`,
+  ],
+])("arguments stream as events in %s", async (_name, options, written) => {
+  const { engine, say, watch } = await scriptedModel(options);
+  say(`One moment.\n${written}`);
+  const reply = new Conversation(engine, { tools }).send("Weather?");
+  const streamed = new Map();
+  for await (const { type, call } of reply.events())
+    if (type === "toolCallDelta")
+      streamed.set(call.id, { ...call, arguments: (streamed.get(call.id)?.arguments ?? "") + call.arguments });
+  const { text, toolCalls } = await reply;
+  expect([text.trim(), toolCalls.length, [...streamed.values()]]).toEqual(["One moment.", 2, toolCalls]);
+  expect(watch.force).toEqual([]);
+});
