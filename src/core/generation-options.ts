@@ -87,8 +87,9 @@ export function readPrefix(prefix: string, name: string): string {
 /** llama.cpp parses by recursion, so depth and length are bounded. */
 function readGrammar(grammar: string, name: string): string {
   let depth = 0;
-  const pieces = /"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[()]/g;
-  for (const [piece] of is.string(MAX_GRAMMAR_LENGTH)(grammar, name).matchAll(pieces)) {
+  const pieces = /"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[()]|\{\s*(\d+)\s*,\s*(\d+)\s*\}/g;
+  for (const [piece, least, most] of is.string(MAX_GRAMMAR_LENGTH)(grammar, name).matchAll(pieces)) {
+    if (Number(least) > Number(most)) throw invalid("a repetition's lower bound first", name, piece);
     depth += piece === "(" ? 1 : piece === ")" ? -1 : 0;
     if (depth > MAX_NESTING) throw invalid(`at most ${MAX_NESTING} nested groups`, name, grammar);
   }

@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from "node:util";
-import type { ToolCall } from "../core/calls";
+import type { ToolCall, ToolDefinition } from "../core/calls";
 import { isArgumentObject } from "../core/calls";
 import type { PromptRequest } from "../core/engine";
 import type { JsonObject } from "../core/json";
@@ -9,6 +9,7 @@ import type { TemplateInput } from "../llama/chat-template";
 import type { Abilities } from "./abilities";
 import { adaptHistory } from "./adapt";
 import { genericInstructions, withoutGenericTags } from "./generic-calls";
+import { forGrammar } from "./grammar-schema";
 import { type Escaper, mark, markStart } from "./placeholders";
 
 /** The mark at the first text that is not the system prompt's. */
@@ -58,7 +59,9 @@ export function writeTemplateInput(
   groups: Groups,
   { escaper, abilities, marksQuestion }: { escaper: Escaper; abilities: Abilities; marksQuestion: boolean },
 ): WrittenInput {
-  const { tools = [], toolChoice = "auto", schema, time } = request;
+  const { toolChoice = "auto", time } = request;
+  const tools = (request.tools ?? []).map(tamedTool);
+  const schema = request.schema && forGrammar(request.schema);
   const isGeneric =
     !abilities.calls && (tools.length > 0 || groups.some((group) => group.some(({ toolCalls }) => toolCalls)));
   const hide = (text: string): string => escaper.text(isGeneric ? withoutGenericTags(text) : text);
@@ -137,6 +140,14 @@ export function writeTemplateInput(
     replies,
     groupMarks,
   };
+}
+
+const tamedTools = new WeakMap<ToolDefinition, ToolDefinition>();
+
+function tamedTool(tool: ToolDefinition): ToolDefinition {
+  const tamed = tamedTools.get(tool) ?? { ...tool, parameters: forGrammar(tool.parameters) };
+  tamedTools.set(tool, tamed);
+  return tamed;
 }
 
 /** Templates and llama.cpp parse a past call's arguments, which a client may have sent back cut off. */

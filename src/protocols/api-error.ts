@@ -39,6 +39,7 @@ const STATUSES: Partial<Record<ErrorCode, [status: number, code: string]>> = {
   UNSUPPORTED: [400, "unsupported_value"],
   TEMPLATE_ERROR: [400, "invalid_prompt"],
   CONTEXT_OVERFLOW: [400, "context_length_exceeded"],
+  INVALID_OUTPUT: [422, "invalid_output"],
   NOT_FOUND: [404, "not_found"],
   QUEUE_FULL: [429, "queue_full"],
   DISPOSED: [503, "shutting_down"],

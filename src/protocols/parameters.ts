@@ -61,7 +61,7 @@ export function schemaOf(format: unknown, name: string): JsonObject | undefined 
   if (format === undefined) return undefined;
   const { type, schema, json_schema } = expectObject(format as Body, name);
   if (expectOneOf(type, `${name}.type`, ["text", "json_object", "json_schema"]) === "text") return undefined;
-  if (type === "json_object") return { type: "object" };
+  if (type === "json_object" && !schema) return { type: "object" };
   return expectObject(((json_schema as Body | undefined)?.schema ?? schema) as JsonObject, `the schema in ${name}`);
 }
 

@@ -1,6 +1,7 @@
 import { expectObject, invalid } from "../../core/checks";
-import { rethrowAs } from "../../core/errors";
+import { KvchatError, rethrowAs } from "../../core/errors";
 import { frozenJson, type JsonObject } from "../../core/json";
+import { validateJson, whyUnsatisfiable } from "./validation";
 
 type Outcome<Output> =
   | { readonly value: Output; readonly issues?: undefined }
@@ -34,6 +35,8 @@ export function compileSchema(schema: Schema, name: string): CompiledSchema {
   const json = frozenJson(given as JsonObject, name);
   const { length } = JSON.stringify(json);
   if (length > MAX_SCHEMA_LENGTH) throw invalid(`at most ${MAX_SCHEMA_LENGTH} characters of JSON`, name, length);
+  const contradiction = whyUnsatisfiable(json);
+  if (contradiction) throw new KvchatError("INVALID_ARGUMENT", `No value can satisfy ${name}: ${contradiction}`);
   return { json, validate: (value) => (standard ? validateStandard(standard, value) : validatePlain(json, value)) };
 }
 
@@ -46,9 +49,7 @@ async function validateStandard(standard: StandardSchema["~standard"], value: un
 }
 
 async function validatePlain(json: JsonObject, value: unknown): Promise<unknown> {
-  const { Validator }: typeof import("@cfworker/json-schema") = require("@cfworker/json-schema");
-  const error = new Validator(structuredClone(json), "2019-09").validate(value).errors.at(-1);
-  if (error) throw new Error(`${error.instanceLocation}: ${error.error}`);
+  validateJson(json, value);
   return value;
 }
 

@@ -10,6 +10,7 @@ import { withGrace, withSignals } from "../../core/signals";
 import { Reply, type ReplyResult } from "../reply";
 import { type ReplyOptions, readReplyOptions } from "../reply-options";
 import type { Schema } from "../tools/schema";
+import { compileSchema, parseValue } from "../tools/schema";
 import { readTools, type Tool } from "../tools/tool";
 import { runTurn } from "../turn";
 import { isPolicy, WHOLE_HISTORY, type WindowPolicy } from "../window/policy";
@@ -83,9 +84,13 @@ async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, sign
   const heard: Emit = (event) =>
     event.type !== "toolCallDelta" && (!answersByTool || event.type === "reasoning") && emit(event);
   const input = { history: chat.view, window: before, inputs: [], signal, emit: heard, startedAt };
-  // There is no schema to validate with, as these callers parse and check a reply's JSON themselves.
   const outcome = await runTurn(setting, { ...options, ...input, schema: undefined });
   const result = answersByTool ? unwrapAnswer(outcome.result, emit) : outcome.result;
+  if (request.schema && result.stopReason === "end") {
+    // A reply that continues the last message is the rest of a value.
+    const start = messages.at(-1)?.role === "assistant" && !answersByTool ? messages.at(-1)?.content : "";
+    await parseValue(options.schema ?? compileSchema(request.schema, "schema"), start + result.text);
+  }
   await chat.remember(setting, result.message, outcome.window);
   return result;
 }

@@ -58,7 +58,7 @@ test("a handler's error, bad arguments and an unknown tool go back to the model"
   await chat.send("go");
   expect(results(chat)).toEqual([
     "Error: out of stock",
-    expect.stringMatching(/^Error: #\/n: .*integer/),
+    expect.stringMatching(/^Error: #\/n breaks type: .*integer/),
     expect.stringMatching(/^Error: #\/a: /),
     "Error: There is no tool named nothing",
   ]);
