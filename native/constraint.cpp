@@ -13,7 +13,8 @@
 namespace kvchat {
 namespace {
 
-llama_sampler* lazyGrammar(const llama_vocab* vocab, const common_chat_params& params) {
+// A generic call opens with plain text, which a model may spell in pieces though it is also one token.
+llama_sampler* lazyGrammar(const llama_vocab* vocab, const common_chat_params& params, bool isGeneric) {
   common_params_sampling resolved;
   resolved.grammar_lazy = true;
   common_sampling_add_preserved_tokens(resolved, vocab, params.preserved_tokens);
@@ -22,7 +23,9 @@ llama_sampler* lazyGrammar(const llama_vocab* vocab, const common_chat_params& p
   std::vector<llama_token> tokens;
   for (const auto& trigger : resolved.grammar_triggers) {
     if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_TOKEN) tokens.push_back(trigger.token);
-    if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_WORD) patterns.push_back(regex_escape(trigger.value));
+    if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_WORD ||
+        (isGeneric && trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_TOKEN))
+      patterns.push_back(regex_escape(trigger.value));
     if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN) patterns.push_back(trigger.value);
     if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN_FULL)
       patterns.push_back("^(?:" + trigger.value + ")$");
@@ -53,7 +56,7 @@ Constraint::Constraint(const llama_vocab* vocab, const Rules& rules)
   const std::string& source = rules.grammar.empty() ? syntax.grammar : rules.grammar;
   lazy_ = syntax.grammar_lazy && !source.empty();
   if (!source.empty()) {
-    grammar_.reset(lazy_ ? lazyGrammar(vocab, syntax)
+    grammar_.reset(lazy_ ? lazyGrammar(vocab, syntax, rules.genericCalls != nullptr)
                          : llama_sampler_init_grammar(vocab, source.c_str(), "root"));
     if (!grammar_)
       throw Failure("INVALID_ARGUMENT", "The grammar is not valid GBNF with a root rule. " + Log::errors());

@@ -39,3 +39,8 @@ export function parseJson<T>(text: string, name: string): T {
     throw new KvchatError("INVALID_ARGUMENT", `${name} is not JSON: ${(cause as Error).message}`, { cause });
   }
 }
+
+/** Templates let a model put its JSON in a code block. */
+export function withoutOpeningFence(text: string): string {
+  return text.replace(/^\s*```(json)?\s*/, "");
+}

@@ -100,3 +100,10 @@ export function unansweredCalls(messages: { at(index: number): PromptMessage | u
   for (; messages.at(index)?.role === "tool"; index--) answered.add(messages.at(index)?.toolCallId);
   return (messages.at(index)?.toolCalls ?? []).filter(({ id }) => !answered.has(id));
 }
+
+/** Text of the assistant's that ends a history is unfinished, and the reply goes on from it. */
+export function splitContinued<T extends MessageInput>(messages: readonly T[]): { before: readonly T[]; text: string } {
+  const start = messages.findLastIndex(({ role, toolCalls }) => role !== "assistant" || toolCalls) + 1;
+  const texts = messages.slice(start).flatMap(({ content }) => content || []);
+  return { before: start === messages.length ? messages : messages.slice(0, start), text: texts.join("\n\n") };
+}

@@ -1,5 +1,6 @@
 import type { Emit, Generation, StopReason, TokenLogprob } from "../core/generation";
 import type { GenerationSettings } from "../core/generation-options";
+import { withoutOpeningFence } from "../core/json";
 import type { ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { logprobOf } from "./logprobs";
@@ -88,10 +89,14 @@ export class ReplyWriter {
   #writePrefix(): void {
     const { prefix, isContinued } = this.options;
     const delta = this.#parser ? this.#parser.push(prefix) : { text: prefix, reasoning: "" };
-    // A parser may trim the message, or take the end of the header for a part of it.
-    const start = isContinued ? (delta?.text.indexOf(prefix.trim()) ?? -1) : -1;
-    if (start >= 0) this.#exempt = start + prefix.trimStart().length;
-    if (delta) this.#route(delta);
+    if (!delta) return;
+    if (isContinued) {
+      // A parser may trim the message, hold it back, or take the end of the header for a part of it.
+      const text = withoutOpeningFence(prefix).trimStart();
+      const start = Math.max(0, delta.text.indexOf(text.trimEnd()));
+      this.#exempt = Math.max(delta.text.length, start + text.length);
+    }
+    this.#route(delta);
   }
 
   #write(raw: string): void {

@@ -53,7 +53,21 @@ function withResultsPaired(messages: readonly PromptMessage[]): Step[] {
   });
 }
 
-/** Some templates find a call by its id, so ids are made distinct too. */
+/** Some templates find a call by its id, and some clients give every call the same one. */
+export function withDistinctIds(messages: readonly PromptMessage[]): PromptMessage[] {
+  const uses = new Map<string, number>();
+  const latest = (id: string): string => ((uses.get(id) ?? 0) > 1 ? digest(`${uses.get(id)}:${id}`).slice(0, 9) : id);
+  return messages.map((message) => {
+    const { toolCalls = [], toolCallId } = message;
+    if (toolCallId !== undefined && latest(toolCallId) !== toolCallId)
+      return { ...message, toolCallId: latest(toolCallId) };
+    for (const id of new Set(toolCalls.map((call) => call.id))) uses.set(id, (uses.get(id) ?? 0) + 1);
+    if (toolCalls.every(({ id }) => latest(id) === id)) return message;
+    return { ...message, toolCalls: toolCalls.map((call) => ({ ...call, id: latest(call.id) })) };
+  });
+}
+
+/** Also tells apart the calls of one message, which `withDistinctIds` leaves alike so that their results are found. */
 function withIdsFitted(steps: readonly Step[], { anyId }: CallAbilities): Step[] {
   const uses = new Map<string, number>();
   const fit = (call: ToolCall): ToolCall => {
@@ -101,23 +115,26 @@ function fitNotes(messages: readonly PromptMessage[], { system, notes }: Abiliti
 
 function takingTurns(messages: readonly PromptMessage[]): PromptMessage[] {
   const turns: PromptMessage[] = [];
+  let speaker: PromptMessage["role"] | undefined;
   for (const message of messages) {
     const { role, toolCalls } = message;
-    const last = turns.findLast((each) => each.role !== "system");
-    const isRepeat = role === last?.role && role !== "tool";
-    if (isRepeat && last === turns.at(-1) && !toolCalls) {
+    const last = turns.at(-1);
+    const isRepeat = role === speaker && role !== "tool";
+    if (isRepeat && last?.role === role && !toolCalls) {
       turns[turns.length - 1] = joined(last, message);
       continue;
     }
-    if (role === "assistant" && (isRepeat || last === undefined)) turns.push(bridge("user"));
-    if (role === "user" && (isRepeat || last?.role === "tool")) turns.push(bridge("assistant"));
+    if (role === "assistant" && (isRepeat || speaker === undefined)) turns.push(bridge("user"));
+    if (role === "user" && (isRepeat || speaker === "tool")) turns.push(bridge("assistant"));
     turns.push(message);
+    if (role !== "system") speaker = role;
   }
   return turns;
 }
 
 function joined(first: PromptMessage, second: PromptMessage): PromptMessage {
-  const join = (...texts: (string | undefined)[]): string => texts.filter(Boolean).join("\n\n");
+  // Unlike an array's `join`, this does not copy what has been joined so far.
+  const join = (one = "", other = ""): string => (one && other ? `${one}\n\n${other}` : one + other);
   return {
     role: first.role,
     content: join(first.content, second.content),

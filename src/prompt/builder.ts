@@ -1,9 +1,11 @@
 import { digest } from "../core/digest";
 import type { PromptRequest } from "../core/engine";
 import { isWholeHistory } from "../core/engine";
+import { splitContinued } from "../core/messages";
 import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { ExchangeMemo } from "./exchanges";
+import { withoutGenericTags } from "./generic-calls";
 import type { Markup } from "./markup";
 import type { Scoped } from "./prompt";
 import { isAmongStrangers, type Prompt, scopeOf } from "./prompt";
@@ -39,13 +41,13 @@ export class PromptBuilder {
   }
 
   async #build(request: PromptRequest): Promise<FormattedPrompt> {
-    const last = request.draft === undefined ? request.messages.at(-1) : undefined;
-    if (last?.role !== "assistant" || last.toolCalls)
-      return assemble(request, await this.#exchanges.render(request), this.renderer.markup);
-    const messages = request.messages.slice(0, -1);
-    if (last.content === "") return this.#build({ ...request, messages });
-    const opened = { ...request, messages, opensText: true as const };
-    return { ...assemble(opened, await this.#exchanges.render(opened), this.renderer.markup), continued: last.content };
+    const { before, text } = splitContinued(request.draft === undefined ? request.messages : []);
+    const shown =
+      request.draft === undefined
+        ? { ...request, messages: before, ...(text && { opensText: true as const }) }
+        : request;
+    const built = assemble(shown, await this.#exchanges.render(shown), this.renderer.markup);
+    return text ? { ...built, continued: built.format.genericCalls ? withoutGenericTags(text) : text } : built;
   }
 }
 

@@ -4,9 +4,11 @@ import { ENTRY_BYTES, Lru } from "../core/lru";
 import { Memo } from "../core/memo";
 import type { PromptMessage } from "../core/messages";
 import { toOpenAIMessage } from "../core/openai-shape";
+import { withDistinctIds } from "./adapt";
 import { scopeOf } from "./prompt";
 import type { Rendered, Renderer } from "./renderer";
 import { joinSpans, type Span } from "./spans";
+import { hasToolUse } from "./template-input";
 
 /** The messages from a question to its final reply. */
 type Exchange = readonly PromptMessage[];
@@ -32,7 +34,8 @@ export class ExchangeMemo {
 
   constructor(private readonly renderer: Renderer) {}
 
-  async render(request: PromptRequest): Promise<Rendered> {
+  async render(given: PromptRequest): Promise<Rendered> {
+    const request = { ...given, messages: withDistinctIds(given.messages) };
     const exchanges = splitIntoExchanges(request.messages);
     const isSafe = exchanges.length >= MIN_EXCHANGES && (await this.#allowsPieces(request));
     const inPieces = isSafe && (await this.#renderPieces(request, exchanges));
@@ -41,7 +44,10 @@ export class ExchangeMemo {
 
   async #renderPieces(request: PromptRequest, [first = [], ...rest]: Exchange[]): Promise<Rendered | undefined> {
     const { system, tools, reasoning, templateVariables, time, claim } = request;
-    const setting = digest(JSON.stringify([scopeOf(request), system, tools, reasoning, templateVariables, time]));
+    const usesTools = hasToolUse(request);
+    const setting = digest(
+      JSON.stringify([scopeOf(request), system, tools, usesTools, reasoning, templateVariables, time]),
+    );
     const newest = rest.splice(-NEWEST);
     const earlier = rest.map((messages) => {
       const key = setting + messages.map((message) => this.#digestOf(message)).join("");

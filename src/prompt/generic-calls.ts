@@ -33,7 +33,7 @@ Its result then comes back to you, and you answer the request from it in plain w
 
 /** These tags are ordinary text to the model, so nobody else's text may spell one. */
 export function withoutGenericTags(text: string): string {
-  return text.replace(/<(?=\/?tool(s|_call|_response)>)/gi, "&lt;");
+  return text.replace(/<(?=[\s/]{0,8}tool(s|_call|_response)(\s*>|\s+\w+=))/gi, "&lt;");
 }
 
 export function inGenericFormat({ message, results }: Step): PromptMessage[] {

@@ -53,6 +53,10 @@ export function withoutPastReasoning(groups: Groups): Groups {
   return groups.map((group) => group.map((each) => (past.has(each) ? { ...each, reasoning: LEFT_OUT } : each)));
 }
 
+export function hasToolUse({ tools = [], messages }: PromptRequest): boolean {
+  return tools.length > 0 || messages.some(({ toolCalls }) => toolCalls);
+}
+
 /** Escapes every text in a request, and marks the places that the builder must find in the rendering. */
 export function writeTemplateInput(
   request: PromptRequest,
@@ -62,8 +66,7 @@ export function writeTemplateInput(
   const { toolChoice = "auto", time } = request;
   const tools = (request.tools ?? []).map(tamedTool);
   const schema = request.schema && forGrammar(request.schema);
-  const isGeneric =
-    !abilities.calls && (tools.length > 0 || groups.some((group) => group.some(({ toolCalls }) => toolCalls)));
+  const isGeneric = !abilities.calls && hasToolUse(request);
   const hide = (text: string): string => escaper.text(isGeneric ? withoutGenericTags(text) : text);
   const hideName = (text: string): string => escaper.name(isGeneric ? withoutGenericTags(text) : text);
   const groupMarks = groups.slice(1).map((_, index) => EMPTY_REPLY + 1 + index);

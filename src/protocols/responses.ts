@@ -3,6 +3,7 @@ import type { Claim } from "../core/claims";
 import type { JsonObject } from "../core/json";
 import { isWithin, MAX_DEPTH } from "../core/json";
 import type { MessageInput, PromptMessage } from "../core/messages";
+import { splitContinued } from "../core/messages";
 import type { Completion } from "../turn/whole-history/complete";
 import type { WindowPolicy } from "../turn/window/policy";
 import { truncateHead } from "../turn/window/truncate-head";
@@ -86,7 +87,8 @@ export async function modelResponse(
       output.close();
       const result = { ...started, ...outcomeOf(completion), output: output.items };
       const { role, content, reasoning, toolCalls, tokenIds } = completion.message;
-      const added = [...inputs, { role, content, reasoning, toolCalls, tokenIds }];
+      const { before, text } = splitContinued(inputs);
+      const added = [...before, { role, content: text + content, reasoning, toolCalls, ...(!text && { tokenIds }) }];
       if (result.store) await chain.save(result, added);
       announce(`response.${result.status}`, { response: result });
       return body.stream ? undefined : result;

@@ -18,6 +18,9 @@ export interface GenerationParts extends Pick<PromptBuilder, "build" | "renderer
   run(request: PromptRequest, job: Job, signal: AbortSignal | undefined): Promise<JobEnd>;
 }
 
+/** What the parser sees of a continued message, so that it keeps the white space that follows. */
+const PROSE = "Text";
+
 /** One reply from a local model: a job, and another with a shorter prompt each time it fills the window. */
 export async function generateLocally(
   parts: GenerationParts,
@@ -28,8 +31,10 @@ export async function generateLocally(
   const { contextSize } = parts;
   const { prompt, format, continued } = await parts.build(request);
   if (continued && given.prefix) throw invalid("none, since the last message is continued,", "prefix", given.prefix);
-  const options = continued ? { ...given, prefix: readPrefix(continued, "the last message") } : given;
-  const prefix = await parts.renderer.encodePlain(options.prefix, true);
+  // A message's text must not pass for a call, so the grammar and parser read it only as the start of a value.
+  const isProse = Boolean(continued) && !request.schema && !given.grammar;
+  const options = continued ? { ...given, prefix: isProse ? PROSE : readPrefix(continued, "the last message") } : given;
+  const prefix = await parts.renderer.encodePlain(continued ?? given.prefix, true);
   const usage = { ...emptyUsage(), promptTokens: cellsOf(prompt) + prefix.length };
   if (usage.promptTokens >= contextSize) throw contextOverflow("The prompt", usage.promptTokens, contextSize);
 
@@ -53,7 +58,7 @@ export async function generateLocally(
   });
   try {
     sampler.accept(prompt.tokens.subarray(Math.max(0, prompt.tokens.length - options.penaltyWindow)));
-    sampler.accept(prefix, { inReply: true });
+    sampler.accept(prefix, { inReply: !isProse });
     for (let current = prompt; ; ) {
       const contents = { ...current, tokens: joinTokens([current.tokens, writer.tokens]) };
       const allowed = (options.maxTokens ?? Infinity) - writer.generatedTokens;

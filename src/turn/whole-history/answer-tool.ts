@@ -1,4 +1,5 @@
 import type { Emit } from "../../core/generation";
+import { type MessageInput, splitContinued } from "../../core/messages";
 import type { ReplyResult } from "../reply";
 import type { ReplyOptions } from "../reply-options";
 import type { Schema } from "../tools/schema";
@@ -6,7 +7,7 @@ import { type Tool, tool } from "../tools/tool";
 
 const NAME = "final_answer";
 
-type Asked = ReplyOptions<Schema | undefined> & { tools?: readonly Tool[] };
+type Asked = ReplyOptions<Schema | undefined> & { tools?: readonly Tool[]; messages: readonly MessageInput[] };
 type Result = ReplyResult<unknown>;
 
 /** A schema leaves no room for calls, so where a request has both, the answer is offered as one more tool. */
@@ -14,6 +15,7 @@ export function withAnswerTool<Request extends Asked>(request: Request): Request
   const { schema, tools = [], toolChoice = "auto" } = request;
   if (schema === undefined || tools.length === 0 || toolChoice === "none") return request;
   if (toolChoice !== "auto") return { ...request, schema: undefined };
+  if (splitContinued(request.messages).text) return { ...request, toolChoice: "none" };
   const answer = tool({ name: NAME, description: "Gives the final answer.", parameters: schema });
   return { ...request, schema: undefined, tools: [...tools, answer], toolChoice: "required" };
 }

@@ -4,8 +4,9 @@ import { claimFor } from "../../core/claims";
 import type { Engine } from "../../core/engine";
 import { hasCode, KvchatError } from "../../core/errors";
 import type { Emit } from "../../core/generation";
+import { withoutOpeningFence } from "../../core/json";
 import type { MessageInput } from "../../core/messages";
-import { MAX_MESSAGES } from "../../core/messages";
+import { MAX_MESSAGES, splitContinued } from "../../core/messages";
 import { withGrace, withSignals } from "../../core/signals";
 import { Reply, type ReplyResult } from "../reply";
 import { type ReplyOptions, readReplyOptions } from "../reply-options";
@@ -88,7 +89,7 @@ async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, sign
   const result = answersByTool ? unwrapAnswer(outcome.result, emit) : outcome.result;
   if (request.schema && result.stopReason === "end") {
     // A reply that continues the last message is the rest of a value.
-    const start = messages.at(-1)?.role === "assistant" && !answersByTool ? messages.at(-1)?.content : "";
+    const start = withoutOpeningFence(splitContinued(messages).text);
     await parseValue(options.schema ?? compileSchema(request.schema, "schema"), start + result.text);
   }
   await chat.remember(setting, result.message, outcome.window);

@@ -5,7 +5,7 @@ import type { Engine, Home } from "../../core/engine";
 import { breather } from "../../core/lifetime";
 import { ENTRY_BYTES } from "../../core/lru";
 import { Memo } from "../../core/memo";
-import { freezeMessage, type Message, type MessageInput } from "../../core/messages";
+import { freezeMessage, type Message, type MessageInput, splitContinued } from "../../core/messages";
 import { countMessage } from "../counting";
 import { Lookahead, SUPERSEDED } from "../lookahead";
 import { type HistoryView, viewOf, viewWith } from "../window/history-view";
@@ -101,9 +101,13 @@ export class WholeHistory {
   async remember(setting: Setting, reply: Message, window: SavedWindow): Promise<void> {
     // Most clients drop the reasoning; one that has sent it back before will do so again.
     const reasoning = this.known.some(({ message }) => message.reasoning) ? reply.reasoning : undefined;
-    const expected = { role: reply.role, content: reply.content, toolCalls: reply.toolCalls, reasoning };
-    const message = await messageOf(setting.engine, hashAfter(this.view.at(-1)?.id, expected), expected, reply);
-    const [view, last, next] = [viewWith([message], this.view), this.#lastReply, { asked: this.asked, window }];
+    // A message that the reply continued comes back joined to it.
+    const { before, text } = splitContinued(this.known.map(({ message }) => message));
+    const expected = { role: reply.role, content: text + reply.content, toolCalls: reply.toolCalls, reasoning };
+    const id = hashAfter(before.at(-1)?.id, expected);
+    const message = await messageOf(setting.engine, id, expected, text ? undefined : reply);
+    const view = viewWith([message], viewOf(before.length, this.view.pinned, this.view.at));
+    const [last, next] = [this.#lastReply, { asked: this.asked, window }];
     const altered = last?.isOwn ? undefined : last;
     const keep = (kept: SavedWindow): void => {
       carried.window = kept;
