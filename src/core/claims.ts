@@ -10,7 +10,7 @@ export interface Claim {
   readonly erasuresBefore: number;
   /** The `ttlMs` of the store that has the text. */
   readonly ttlMs: number | undefined;
-  /** Milliseconds erasuresBefore 1970, or Infinity. */
+  /** Milliseconds since 1970, or Infinity. */
   readonly expiresAt: number;
 }
 

@@ -17,14 +17,20 @@ export const templateOptions = {
   templateVariables: optional(readVariables),
 };
 
+/** Clients of other servers switch it off through the template's own variable. */
+export function isReasoningOff(reasoning: Reasoning | undefined, variables: JsonObject | undefined): boolean {
+  return reasoning === false || variables?.enable_thinking === false;
+}
+
 function readReasoning(reasoning: Reasoning, name: string): Reasoning {
   return typeof reasoning === "boolean" ? reasoning : expectOneOf(reasoning, `${name}, if not true or false,`, EFFORTS);
 }
 
 function readVariables(given: JsonObject, name: string): JsonObject {
-  const { length } = JSON.stringify(frozenJson(expectObject(given, name), name));
+  const variables = frozenJson(expectObject(given, name), name);
+  const { length } = JSON.stringify(variables);
   if (length > MAX_VARIABLES_LENGTH) throw invalid(`at most ${MAX_VARIABLES_LENGTH} characters of JSON`, name, length);
   const reserved = Object.keys(given).find((key) => RESERVED.test(key));
   if (reserved !== undefined) throw invalid("names that kvchat does not set itself", name, reserved);
-  return frozenJson(given, name);
+  return variables;
 }

@@ -9,7 +9,7 @@ import { parseJson } from "../core/json";
 import type { OpenAIMessage } from "../core/openai-shape";
 import { Serials } from "../core/serial";
 import type { Reasoning } from "../core/template-options";
-import { EFFORTS } from "../core/template-options";
+import { EFFORTS, isReasoningOff } from "../core/template-options";
 import type { Model } from "./model";
 
 export interface ReplyFormat extends NativeFormat {
@@ -100,7 +100,7 @@ export class ChatTemplate {
     const effort = typeof reasoning === "string" ? { reasoning_effort: this.#nearestEffort(reasoning) } : {};
     const variables = { ...Object.fromEntries(times), ...effort, ...given };
     const { tools = [], toolChoice = "auto", parallelCalls = true } = input;
-    const thinking = reasoning !== false && given?.enable_thinking !== false;
+    const thinking = !isReasoningOff(reasoning, given);
     const inputs = {
       ...input,
       tools,

@@ -85,13 +85,14 @@ function withIdsFitted(steps: readonly Step[], { anyId }: CallAbilities): Step[]
   });
 }
 
-function fitCalls({ message, results }: Step, { parallel, withText }: CallAbilities): PromptMessage[] {
+function fitCalls({ message, results }: Step, abilities: CallAbilities): PromptMessage[] {
+  const { parallel, withText } = abilities;
   const { role, content, reasoning, toolCalls } = message;
   if (!toolCalls) return [message];
   if (!withText && !isBlank(content))
     return [
       { role, content, reasoning },
-      ...fitCalls({ message: { role, content: "", toolCalls }, results }, { parallel, withText, anyId: true }),
+      ...fitCalls({ message: { role, content: "", toolCalls }, results }, abilities),
     ];
   // Even a mark would pass for text.
   const first = withText ? message : { ...message, content: "" };

@@ -41,11 +41,9 @@ export class PromptBuilder {
   }
 
   async #build(request: PromptRequest): Promise<FormattedPrompt> {
-    const { before, text } = splitContinued(request.draft === undefined ? request.messages : []);
-    const shown =
-      request.draft === undefined
-        ? { ...request, messages: before, ...(text && { opensText: true as const }) }
-        : request;
+    const { messages, draft } = request;
+    const { before, text } = draft === undefined ? splitContinued(messages) : { before: messages, text: "" };
+    const shown = { ...request, messages: before, ...(text && { opensText: true as const }) };
     const built = assemble(shown, await this.#exchanges.render(shown), this.renderer.markup);
     return text ? { ...built, continued: built.format.genericCalls ? withoutGenericTags(text) : text } : built;
   }

@@ -1,8 +1,8 @@
-import { readdir, rm, stat } from "node:fs/promises";
+import { rm, stat } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { expectString, readOptions } from "../core/checks";
 import { digest } from "../core/digest";
-import { ifMissing } from "../core/files";
+import { ifMissing, namesIn } from "../core/files";
 import { expiry, sweeper } from "./expiry";
 import { LogFile } from "./log-file";
 import { nextItems, type Position, readListOptions, toPage } from "./paging";
@@ -22,7 +22,6 @@ export function fileStore(folder: string, options: StoreOptions = {}): Store {
   const folderOf = (owner: string | undefined): string => join(root, digest(keyText(owner)));
   const logAt = (path: string): LogFile => new LogFile(path, staging);
   const logOf = ({ owner, id }: StoreKey): LogFile => logAt(join(folderOf(owner), `${digest(keyText(id))}.jsonl`));
-  const namesIn = async (path: string): Promise<string[]> => (await readdir(path).catch(ifMissing)) ?? [];
 
   /** When the file was last written, if it exists. An expired one is deleted. */
   async function liveTime(path: string): Promise<number | undefined> {

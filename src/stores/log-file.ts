@@ -1,9 +1,9 @@
 import { constants } from "node:fs";
-import { link, mkdir, open, readdir, readFile, rename, rm } from "node:fs/promises";
+import { link, mkdir, open, readFile, rename, rm } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { digest } from "../core/digest";
 import { hasCode, KvchatError } from "../core/errors";
-import { ifMissing, readRange, syncFolder, withFile, writeAll } from "../core/files";
+import { ifMissing, namesIn, readRange, syncFolder, withFile, writeAll } from "../core/files";
 import { type Line, parseLog, successorOf } from "./json-lines";
 import type { StoredRecord, StoreKey } from "./store";
 
@@ -117,7 +117,7 @@ export class LogFile {
   }
 
   async #stagedFiles(): Promise<string[]> {
-    const names = (await readdir(this.staging).catch(ifMissing)) ?? [];
+    const names = await namesIn(this.staging);
     return names.filter((name) => name.startsWith(this.#stagedPrefix)).map((name) => join(this.staging, name));
   }
 }

@@ -4,6 +4,7 @@ import { contextOverflow } from "../../core/errors";
 import { emptyUsage, type Generation } from "../../core/generation";
 import type { GenerationSettings } from "../../core/generation-options";
 import { readPrefix } from "../../core/generation-options";
+import { isReasoningOff } from "../../core/template-options";
 import type { Model } from "../../llama/model";
 import { Sampler } from "../../llama/sampler";
 import { joinTokens } from "../../llama/tokenizer";
@@ -46,7 +47,7 @@ export async function generateLocally(
     hooks.onEvent,
   );
   // Some templates open a reasoning block whatever they are told; a budget of nothing closes it.
-  const isSilenced = request.reasoning === false || request.templateVariables?.enable_thinking === false;
+  const isSilenced = isReasoningOff(request.reasoning, request.templateVariables);
   const reasoningBudget = isSilenced || hooks.direct ? 0 : (options.reasoningBudget ?? -1);
   const usesFormat = format.structured || (format.reasons && reasoningBudget >= 0);
   const isCallRequired = request.toolChoice === "required" || typeof request.toolChoice === "object";

@@ -1,12 +1,12 @@
-import { open, readdir, rm, rmdir, stat } from "node:fs/promises";
+import { open, rm, rmdir, stat } from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
-import { ifMissing, readRange, withFile, writeAll, writeAtomically } from "../../core/files";
+import { ifMissing, namesIn, readRange, withFile, writeAll, writeAtomically } from "../../core/files";
 import type { BlobInfo, BlobStore } from "./blob-store";
 
 /** Blobs as files. Each appears by rename and never changes, so processes can share the folder without locks. */
 export function folderBlobs(path: string, maxBytes: number): BlobStore {
   const root = resolve(path);
-  const names = async (folder: string): Promise<string[]> => (await readdir(join(root, folder)).catch(ifMissing)) ?? [];
+  const names = (folder: string): Promise<string[]> => namesIn(join(root, folder));
   const listFolder = async (folder: string, enough?: number): Promise<BlobInfo[]> => {
     const describe = async (name: string): Promise<BlobInfo[]> => {
       const info = await stat(join(root, folder, name)).catch(ifMissing);

@@ -64,7 +64,10 @@ export class LexicalIndex implements SearchIndex {
 export function remembering(embed: Embed): RememberingEmbed {
   const known = new Memo<Float32Array>(REMEMBERED_VECTOR_BYTES);
   return async (texts, { signal, claim }) => {
-    const entries = texts.map((text) => ({ text, key: digest(text), vector: known.get(digest(text), claim) }));
+    const entries = texts.map((text) => {
+      const key = digest(text);
+      return { text, key, vector: known.get(key, claim) };
+    });
     const missing = entries.filter(({ vector }) => vector === undefined);
     const made = missing.length > 0 ? await untilAborted(signal, () => embed(missing.map(({ text }) => text))) : [];
     if (made?.length !== missing.length || made.some((vector) => !vector?.length))
