@@ -63,7 +63,11 @@ test.each([
     const watch = watchDecodes();
     for (const place of places) {
       const engine = await tinyEngine(options, { architecture });
-      const ask = (text) => cached(complete(engine, { ...short, maxTokens: 1, window, messages: place(text) }));
+      const ask = async (text) => {
+        // Work ahead leaves checkpoints, so counts are comparable only once it has finished.
+        await engine.idle();
+        return cached(complete(engine, { ...short, maxTokens: 1, window, messages: place(text) }));
+      };
       await ask(secret);
       await ask("Makes every guess the second of its kind");
       const miss = await ask("unrelated");
