@@ -3,15 +3,10 @@ import { expectFunction, type Options, readOptions } from "../core/checks";
 import { expiry, sweeper } from "./expiry";
 import { type ListedRow, listedRow, readListOptions, toPage } from "./paging";
 import { keyText, parseRecords, tableOptions } from "./rows";
+import { type SqliteDatabase, SqliteErasure } from "./sqlite-erasure";
 import type { Store, StoredRecord, StoreKey, StoreOptions } from "./store";
 
-type Value = string | number;
-
-/** What better-sqlite3 and node:sqlite have in common. */
-export interface SqliteDatabase {
-  exec(sql: string): unknown;
-  prepare(sql: string): { run(...values: Value[]): { changes: number | bigint }; all(...values: Value[]): unknown[] };
-}
+export type { SqliteDatabase };
 
 export interface SqliteStoreOptions extends StoreOptions, Options<typeof tableOptions> {}
 
@@ -26,7 +21,6 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
   const [logs, records] = [`${prefix}_conversations`, `${prefix}_records`];
   database.exec(`
     PRAGMA synchronous = FULL;
-    PRAGMA secure_delete = ON;
     CREATE TABLE IF NOT EXISTS ${logs} (
       key INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL, id TEXT NOT NULL, version TEXT NOT NULL,
       updated_at INTEGER NOT NULL, UNIQUE (owner, id));
@@ -37,6 +31,7 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
     CREATE INDEX IF NOT EXISTS ${records}_in_order ON ${records} (conversation, position);
     CREATE TRIGGER IF NOT EXISTS ${logs}_cascade AFTER DELETE ON ${logs}
       BEGIN DELETE FROM ${records} WHERE conversation = OLD.key; END;`);
+  const erasure = new SqliteErasure(database, records);
   const named = "owner = ? AND id = ?";
   const sql = {
     sweep: database.prepare(
@@ -52,7 +47,8 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
     empty: database.prepare(`DELETE FROM ${records} WHERE conversation = (SELECT key FROM ${logs} WHERE ${named})`),
     oldest: database.prepare(`SELECT min(updated_at) AS time FROM ${logs}`),
     read: database.prepare(
-      `SELECT * FROM ${records} WHERE conversation = ? AND position > ? ORDER BY position LIMIT ${READ_BATCH}`,
+      `SELECT position, version, ltrim(data) AS data FROM ${records}
+        WHERE conversation = ? AND position > ? ORDER BY position LIMIT ${READ_BATCH}`,
     ),
     list: database.prepare(`SELECT id, updated_at FROM ${logs} WHERE owner = ? AND updated_at >= ? AND (updated_at, id) < (?, ?)
       ORDER BY updated_at DESC, id DESC LIMIT ?`),
@@ -63,13 +59,14 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
     sql.find.all(...nameOf(key), oldest())[0] as { key: number; version: string } | undefined;
 
   /** Within a transaction of the application's, BEGIN fails: a write there would not be durable. */
-  function transaction(work: () => boolean): boolean {
+  function transaction<T>(work: () => T): T {
     database.exec("BEGIN IMMEDIATE");
     try {
       const result = work();
       database.exec("COMMIT");
       return result;
     } catch (error) {
+      erasure.noteRollback();
       try {
         database.exec("ROLLBACK");
       } catch {
@@ -79,9 +76,9 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
     }
   }
 
-  /** In WAL mode, the file and its log both keep old pages until this. */
   function scrub(): void {
-    database.exec("PRAGMA wal_checkpoint(TRUNCATE)");
+    transaction(() => erasure.blankFreePages());
+    erasure.emptyLog();
   }
 
   const onUse = sweeper(database, prefix, ttlMs, async () => {
@@ -102,7 +99,7 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
           ? sql.create.run(version, Date.now(), ...name)
           : sql.advance.run(version, Date.now(), ...name, previous);
       if (changes > 0 && replaces) sql.empty.run(...name);
-      return changes > 0 && sql.add.run(JSON.stringify(data), ...name).changes > 0;
+      return changes > 0 && sql.add.run(erasure.outOfTree(JSON.stringify(data)), ...name).changes > 0;
     });
     if (hasExpired || (isWritten && replaces)) scrub();
     onUse();
