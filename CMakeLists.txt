@@ -25,13 +25,14 @@ endif()
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 add_subdirectory(vendor/llama.cpp EXCLUDE_FROM_ALL)
+include(cmake/xgrammar.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 add_library(kvchat SHARED ${sources} ${CMAKE_JS_SRC})
 set_target_properties(kvchat PROPERTIES PREFIX "" SUFFIX ".node")
 target_include_directories(kvchat SYSTEM PRIVATE ${CMAKE_JS_INC})
 target_compile_definitions(kvchat PRIVATE NAPI_CPP_EXCEPTIONS NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
-target_link_libraries(kvchat PRIVATE llama llama-common ${CMAKE_JS_LIB})
+target_link_libraries(kvchat PRIVATE llama llama-common xgrammar ${CMAKE_JS_LIB})
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Node unloads an addon when the last worker that used it ends, while ggml's handlers stay installed.

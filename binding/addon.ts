@@ -76,9 +76,10 @@ export interface SamplerParameters {
   xtcProbability: number;
   xtcThreshold: number;
   logitBias: [token: number, bias: number][];
+  /** In XGrammar's dialect. With a format, it is that format's. */
   grammar: string;
   format?: FormatHandle;
-  /** Has the grammar of calls, for a template without its own. */
+  /** Has the triggers of calls, for a template without its own. */
   genericCalls?: FormatHandle;
   /** Apart from any reasoning, the reply must begin with this. */
   opening: string;
@@ -93,6 +94,8 @@ export interface ReplyFormat {
   replyHeader: string;
   /** It may hold tool calls, or must fit a schema. */
   structured: boolean;
+  /** GBNF with placeholders for its schemas; empty if the reply is free. */
+  grammar: string;
   reasons: boolean;
   /** The tag that closes reasoning; empty if there is none. */
   thinkingEnd: string;
@@ -158,6 +161,7 @@ export interface Addon {
   samplerCreate(model: ModelHandle, parameters: SamplerParameters): SamplerHandle;
   samplerCreateAsync(model: ModelHandle, parameters: SamplerParameters): Promise<SamplerHandle>;
   samplerAccept(model: ModelHandle, sampler: SamplerHandle, tokens: Int32Array, inReply: boolean): void;
+  samplerForcedAfter(sampler: SamplerHandle, text: string): string | undefined;
   draftFromHistory(tokens: Int32Array, matchLength: number, out: Int32Array): number;
   samplerRelease(sampler: SamplerHandle): void;
 

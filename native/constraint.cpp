@@ -1,40 +1,14 @@
 #include "constraint.h"
 
 #include <reasoning-budget.h>
-#include <sampling.h>
 
 #include <algorithm>
 #include <climits>
 #include <cmath>
 
-#include "failure.h"
-#include "model_log.h"
 
 namespace kvchat {
 namespace {
-
-// A generic call opens with plain text, which a model may spell in pieces though it is also one token.
-llama_sampler* lazyGrammar(const llama_vocab* vocab, const common_chat_params& params, bool isGeneric) {
-  common_params_sampling resolved;
-  resolved.grammar_lazy = true;
-  common_sampling_add_preserved_tokens(resolved, vocab, params.preserved_tokens);
-  common_sampling_add_grammar_triggers(resolved, vocab, params.grammar_triggers);
-  std::vector<std::string> patterns;
-  std::vector<llama_token> tokens;
-  for (const auto& trigger : resolved.grammar_triggers) {
-    if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_TOKEN) tokens.push_back(trigger.token);
-    if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_WORD ||
-        (isGeneric && trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_TOKEN))
-      patterns.push_back(regex_escape(trigger.value));
-    if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN) patterns.push_back(trigger.value);
-    if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN_FULL)
-      patterns.push_back("^(?:" + trigger.value + ")$");
-  }
-  std::vector<const char*> pointers;
-  for (const auto& pattern : patterns) pointers.push_back(pattern.c_str());
-  return llama_sampler_init_grammar_lazy_patterns(vocab, params.grammar.c_str(), "root", pointers.data(),
-                                                  pointers.size(), tokens.data(), tokens.size());
-}
 
 // Without the space that SentencePiece puts before text that stands alone.
 llama_tokens tokensOf(const llama_vocab* vocab, const std::string& text) {
@@ -46,21 +20,17 @@ llama_tokens tokensOf(const llama_vocab* vocab, const std::string& text) {
 
 }  // namespace
 
-Constraint::Constraint(const llama_vocab* vocab, const Rules& rules)
-    : vocab_(vocab), opening_(rules.opening) {
+Constraint::Constraint(const Model& model, const Rules& rules)
+    : vocab_(model.vocab()), opening_(rules.opening) {
   static const common_chat_params kPlain;
+  const llama_vocab* vocab = vocab_;
   const ReplyFormat* format = rules.format.get();
   const int32_t budget = rules.reasoningBudget;
-  const common_chat_params& params = format && rules.grammar.empty() ? format->params : kPlain;
+  const common_chat_params& params = format ? format->params : kPlain;
   const common_chat_params& syntax = rules.genericCalls ? rules.genericCalls->params : params;
-  const std::string& source = rules.grammar.empty() ? syntax.grammar : rules.grammar;
-  lazy_ = syntax.grammar_lazy && !source.empty();
-  if (!source.empty()) {
-    grammar_.reset(lazy_ ? lazyGrammar(vocab, syntax, rules.genericCalls != nullptr)
-                         : llama_sampler_init_grammar(vocab, source.c_str(), "root"));
-    if (!grammar_)
-      throw Failure("INVALID_ARGUMENT", "The grammar is not valid GBNF with a root rule. " + Log::errors());
-  }
+  if (!rules.grammar.empty()) matcher_.emplace(vocab, model.grammarVocabulary, rules.grammar);
+  lazy_ = syntax.grammar_lazy && matcher_;
+  if (lazy_) awaited_.emplace(vocab, syntax.grammar_triggers, rules.genericCalls != nullptr);
   if (!params.thinking_start_tag.empty() && !params.thinking_end_tags.empty() &&
       (lazy_ || budget >= 0 || !opening_.empty())) {
     if (budget != 0 && params.generation_prompt.find(params.thinking_start_tag) == std::string::npos)
@@ -70,14 +40,13 @@ Constraint::Constraint(const llama_vocab* vocab, const Rules& rules)
     budget_.reset(common_reasoning_budget_init(vocab, {tokensOf(vocab, params.thinking_start_tag)}, ends,
                                                ends[0], budget < 0 ? INT_MAX : budget));
   }
-  if (params.generation_prompt.empty() || (!grammar_ && !budget_)) return;
+  if (params.generation_prompt.empty() || (!matcher_ && !budget_)) return;
   // White space after an opening tag would be taken for the start of a forced closing tag.
   const std::string& header = params.generation_prompt;
   for (const llama_token token : tokensOf(vocab, header.substr(0, header.find_last_not_of(" \n") + 1))) {
     if (budget_) llama_sampler_accept(budget_.get(), token);
   }
-  if (!grammar_ || lazy_ || !format->grammarCoversHeader) return;
-  for (const llama_token token : tokensOf(vocab, header)) llama_sampler_accept(grammar_.get(), token);
+  if (matcher_ && !lazy_ && format->grammarCoversHeader) matcher_->accept(header);
 }
 
 bool Constraint::isReasoning() const {
@@ -86,7 +55,7 @@ bool Constraint::isReasoning() const {
 }
 
 // A model may think about calling a tool without being held to the call's syntax.
-bool Constraint::grammarApplies() const { return grammar_ && !(lazy_ && isReasoning()); }
+bool Constraint::grammarApplies() const { return matcher_ && !(lazy_ && isReasoning()); }
 
 bool Constraint::beginsOpening(const std::string& text) const {
   constexpr size_t kMaxIndent = 4;
@@ -120,19 +89,43 @@ void Constraint::followOpening(llama_token token, bool wasReasoning) {
   while (!said_.empty() && !opening_.empty() && !beginsOpening(said_)) said_.erase(0, 1);
 }
 
-bool Constraint::allows(llama_token token, bool heedsOpening) const {
+bool Constraint::allows(llama_token token, bool heedsOpening) {
   llama_token_data candidate = {token, 0, 0};
   llama_token_data_array only = {&candidate, 1, -1, false};
   apply(only, heedsOpening);
   return candidate.logit != -INFINITY;
 }
 
-void Constraint::apply(llama_token_data_array& candidates, bool heedsOpening) const {
+void Constraint::apply(llama_token_data_array& candidates, bool heedsOpening) {
   if (budget_) llama_sampler_apply(budget_.get(), &candidates);
   for (size_t i = 0; i < candidates.size && heedsOpening && !opening_.empty(); ++i) {
     if (!leadsToOpening(candidates.data[i].id)) candidates.data[i].logit = -INFINITY;
   }
-  if (grammarApplies()) llama_sampler_apply(grammar_.get(), &candidates);
+  if (grammarApplies()) applyGrammar(candidates);
+}
+
+void Constraint::applyGrammar(llama_token_data_array& candidates) {
+  if (!awaited_) return matcher_->apply(candidates);
+  // The token that completes a trigger may run on past it.
+  for (size_t i = 0; i < candidates.size; ++i) {
+    const auto opened = awaited_->openedBy(candidates.data[i].id);
+    if (opened && !matcher_->allows(*opened)) candidates.data[i].logit = -INFINITY;
+  }
+}
+
+void Constraint::followGrammar(llama_token token) {
+  if (!awaited_) return matcher_->accept(token);
+  const auto opened = awaited_->openedBy(token);
+  if (!opened) return awaited_->pass(token);
+  awaited_.reset();
+  matcher_->accept(*opened);
+}
+
+std::optional<std::string> Constraint::forcedAfter(const std::string& text) {
+  if (grammarApplies() && !awaited_) return matcher_->forcedAfter(text);
+  const size_t said = said_.size() - std::min(said_.find_first_not_of(" \n"), said_.size());
+  if (!text.empty() || isReasoning() || said == 0 || said > opening_.size()) return std::nullopt;
+  return opening_.substr(said);
 }
 
 void Constraint::accept(llama_token token) {
@@ -140,12 +133,11 @@ void Constraint::accept(llama_token token) {
   const bool wasReasoning = isReasoning();
   if (budget_) llama_sampler_accept(budget_.get(), token);
   if (!opening_.empty()) followOpening(token, wasReasoning);
-  if (applied) return llama_sampler_accept(grammar_.get(), token);
+  if (applied) return followGrammar(token);
   // In some formats, the tag that ends the reasoning also opens a call.
   const llama_tokens* closing =
       grammarApplies() ? common_reasoning_budget_get_end_match(budget_.get()) : nullptr;
-  for (const llama_token closed : closing ? *closing : llama_tokens())
-    llama_sampler_accept(grammar_.get(), closed);
+  for (const llama_token closed : closing ? *closing : llama_tokens()) followGrammar(closed);
 }
 
 }  // namespace kvchat

@@ -68,7 +68,7 @@ void Dispatcher::settle(napi_env env, Job* job) {
 Lane::Lane(Napi::Env env, std::shared_ptr<Log> log)
     : dispatcher_(Dispatcher::of(env).shared_from_this()),
       log_(std::move(log)),
-      thread_(&Lane::serve, this) {}
+      thread_([this] { serve(); }) {}
 
 Lane::~Lane() {
   {

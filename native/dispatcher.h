@@ -8,9 +8,9 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <unordered_map>
 
+#include "deep_thread.h"
 #include "model_log.h"
 
 namespace kvchat {
@@ -70,7 +70,7 @@ class Lane {
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Job*> queue_;  // Null ends the thread.
-  std::thread thread_;
+  DeepThread thread_;
 };
 
 inline Napi::ObjectReference pin(Napi::Value buffer) { return Napi::Persistent(buffer.As<Napi::Object>()); }

@@ -7,6 +7,7 @@
 
 #include "arguments.h"
 #include "dispatcher.h"
+#include "matcher.h"
 
 namespace kvchat {
 
@@ -31,6 +32,7 @@ struct Model {
   bool hasWeights = false;
   std::atomic<float> progress{0};
   std::atomic<bool> cancelled{false};
+  mutable GrammarVocabulary grammarVocabulary;
   std::shared_ptr<Log> log;
   Lane lane;
   std::deque<Lane> slowLanes;  // Each is started when the others are busy.

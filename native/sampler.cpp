@@ -61,6 +61,12 @@ Napi::Value acceptTokens(const Call& call) {
   return {};
 }
 
+// (sampler, text)
+Napi::Value forcedAfter(const Call& call) {
+  const auto forced = unwrapIdle<Sampler>(call[0])->forcedAfter(text(call[1]));
+  return forced ? Napi::String::New(call.Env(), *forced) : call.Env().Undefined();
+}
+
 // (tokens, matchLength, out): the tokens that followed the last time the sequence ended this way.
 Napi::Value draftFromHistory(const Call& call) {
   const auto tokens = span<llama_token>(call[0]);
@@ -111,7 +117,7 @@ Sampler::Sampler(const std::shared_ptr<Model>& model, Napi::Object options)
 
 void Sampler::build(const Model& model) {
   auto& s = settings_;
-  constraint_.emplace(model.vocab(), s.rules);
+  constraint_.emplace(model, s.rules);
   chain_.reset(llama_sampler_chain_init(llama_sampler_chain_default_params()));
   const auto add = [this](llama_sampler* stage) { llama_sampler_chain_add(chain_.get(), stage); };
 
@@ -186,6 +192,8 @@ llama_token Sampler::sample(const float* logits) {
     if (token != LLAMA_TOKEN_NULL && !constraint_->allows(token)) token = chooseAllowed(logits);
     if (token != LLAMA_TOKEN_NULL) accept(token, true);
     return token;
+  } catch (const TooMuchWork&) {
+    return kGaveUp;
   } catch (const std::exception&) {
     // A grammar at a dead end must not fail the other sequences of the batch.
     return LLAMA_TOKEN_NULL;
@@ -203,6 +211,7 @@ void defineSampler(Napi::Object exports) {
   define(exports, "samplerCreate", create);
   define(exports, "samplerCreateAsync", createAsync);
   define(exports, "samplerAccept", acceptTokens);
+  define(exports, "samplerForcedAfter", forcedAfter);
   define(exports, "samplerRelease", release<Sampler>);
   define(exports, "draftFromHistory", draftFromHistory);
 }

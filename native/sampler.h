@@ -13,14 +13,16 @@ namespace kvchat {
 class Sampler {
  public:
   static constexpr const char* kName = "Sampler";
+  static constexpr llama_token kGaveUp = -2;  // The grammar took too much work to match.
 
   Sampler(const std::shared_ptr<Model>& model, Napi::Object options);
   // The slow part of construction, which any thread may run.
   void build(const Model& model);
 
-  // Picks a token and accepts it. LLAMA_TOKEN_NULL when every token is ruled out.
+  // Picks a token and accepts it. LLAMA_TOKEN_NULL when every token is ruled out, or else kGaveUp.
   llama_token sample(const float* logits);
-  bool allowsInPrefix(llama_token token) const { return constraint_->allows(token, false); }
+  bool allowsInPrefix(llama_token token) { return constraint_->allows(token, false); }
+  std::optional<std::string> forcedAfter(const std::string& text) { return constraint_->forcedAfter(text); }
   // Only tokens of the reply itself advance the grammar.
   void accept(llama_token token, bool inReply);
 

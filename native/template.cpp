@@ -109,6 +109,7 @@ Napi::Value render(const Call& call) {
     rendering["prompt"] = withoutTextStart(std::exchange(params.prompt, {}).str());
     rendering["replyHeader"] = params.generation_prompt;
     rendering["structured"] = format->hasTools || !params.grammar.empty();
+    rendering["grammar"] = std::exchange(params.grammar, {});
     rendering["reasons"] = params.supports_thinking;
     rendering["thinkingEnd"] = params.thinking_end_tags.empty() ? "" : params.thinking_end_tags[0];
     rendering["preserved"] = toArray(env, params.preserved_tokens);

@@ -3,6 +3,7 @@ import { mkdirSync, rmSync, writeFileSync } from "node:fs";
 import { delimiter, join } from "node:path";
 import { packageFile, root, run } from "./shell";
 import { vendorLlamaCpp } from "./vendor";
+import { vendorXGrammar } from "./vendor-xgrammar";
 
 const staging = join(root, ".cache/prebuild");
 const settings = {
@@ -12,6 +13,7 @@ const settings = {
 const shim = join(__dirname, `cmake-as-node-gyp.${process.platform === "win32" ? "cmd" : "ts"}`);
 
 vendorLlamaCpp();
+vendorXGrammar();
 mkdirSync(staging, { recursive: true });
 writeFileSync(join(staging, "package.json"), '{ "name": "kvchat" }');
 rmSync(join(root, "prebuilds"), { recursive: true, force: true });

@@ -1,14 +1,16 @@
-// Makes what the package ships beside its binaries: dist/, and llama.cpp's source, pruned and packed.
-import { cpSync, readdirSync } from "node:fs";
+// Makes what the package ships beside its binaries: dist/, and the source of llama.cpp and XGrammar, pruned and packed.
+import { cpSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { capture, root } from "./shell";
 import { compileTypeScript } from "./typescript";
 import { vendored, vendorLlamaCpp } from "./vendor";
+import { vendorXGrammar, xgrammar } from "./vendor-xgrammar";
 
 const BACKENDS = ["cpu", "blas", "cuda", "metal", "vulkan"];
 const NEEDED = ["CMakeLists.txt", "LICENSE", "licenses", "cmake", "include", "src", "common", "vendor", "ggml"];
 
 vendorLlamaCpp();
+vendorXGrammar();
 compileTypeScript();
 
 const unused = readdirSync(join(vendored, "ggml/src"), { withFileTypes: true })
@@ -16,7 +18,7 @@ const unused = readdirSync(join(vendored, "ggml/src"), { withFileTypes: true })
   .map(({ name }) => `--exclude=llama.cpp/ggml/src/${name}`);
 capture(
   "tar",
-  ["-czf", "llama.cpp.tgz", ...unused, ...NEEDED.map((path) => `llama.cpp/${path}`)],
+  ["-czf", "sources.tgz", ...unused, "xgrammar", ...NEEDED.map((path) => `llama.cpp/${path}`)],
   join(root, "vendor"),
 );
 
@@ -26,3 +28,8 @@ cpSync(join(vendored, "licenses"), licenses, { recursive: true });
 for (const path of capture("git", ["ls-files", "LICENSE", "vendor/*LICENSE*"], vendored).split("\n")) {
   cpSync(join(vendored, path), join(licenses, `llama.cpp/${path}`.replaceAll("/", "-")));
 }
+for (const path of ["LICENSE", "NOTICE", "3rdparty/dlpack/LICENSE"]) {
+  cpSync(join(xgrammar, path), join(licenses, `xgrammar/${path}`.replaceAll("/", "-")));
+}
+const [picojsonLicense = ""] = readFileSync(join(xgrammar, "3rdparty/picojson/picojson.h"), "utf8").split("#pragma");
+writeFileSync(join(licenses, "xgrammar-3rdparty-picojson-LICENSE"), picojsonLicense);

@@ -3,9 +3,11 @@ import { addon } from "../../binding/load";
 import { type Checked, is, type Options, optional, readOptions } from "../core/checks";
 import { MAX_SEED, type SamplingOptions, samplingOptions } from "../core/generation-options";
 import { expectTokens, handleOf } from "./arguments";
+import { toMatcherDialect } from "./gbnf";
 import type { Model } from "./model";
+import { Tokenizer } from "./tokenizer";
 
-type Settings = Checked<typeof samplingOptions> &
+export type SamplerSettings = Checked<typeof samplingOptions> &
   Partial<Pick<SamplerParameters, "format" | "genericCalls" | "opening" | "reasoningBudget">>;
 
 const acceptOptions = { inReply: optional(is.boolean, false) };
@@ -26,15 +28,16 @@ export class Sampler implements Disposable {
   constructor(model: Model, options: SamplingOptions = {}, built?: SamplerHandle) {
     this.#model = handleOf(model, "Model");
     const settings = readOptions(samplingOptions, options, "the sampling options");
-    this.handle = built ?? addon().samplerCreate(this.#model, parametersOf(settings));
+    this.handle = built ?? addon().samplerCreate(this.#model, parametersOf(model, settings));
   }
 
   /**
-   * Grammars and DRY take milliseconds to set up, so those are built off the event loop.
+   * Grammars and DRY take milliseconds to set up, so those are built off the event loop. `formatGrammar` is the
+   * format's own, in the matcher's dialect.
    * @internal
    */
-  static async from(model: Model, settings: Settings): Promise<Sampler> {
-    const parameters = parametersOf(settings);
+  static async from(model: Model, settings: SamplerSettings, formatGrammar?: string): Promise<Sampler> {
+    const parameters = { ...parametersOf(model, settings), ...(formatGrammar && { grammar: formatGrammar }) };
     const isSlow = parameters.format !== undefined || parameters.grammar !== "" || parameters.dryMultiplier > 0;
     const create = isSlow ? addon().samplerCreateAsync : addon().samplerCreate;
     return new Sampler(model, undefined, await create(model.handle, parameters));
@@ -44,6 +47,14 @@ export class Sampler implements Disposable {
   accept(tokens: Int32Array, options: Options<typeof acceptOptions> = {}): void {
     const { inReply } = readOptions(acceptOptions, options, "accept's options");
     addon().samplerAccept(this.#model, this.handle, expectTokens(tokens), inReply);
+  }
+
+  /**
+   * The text that the grammar would force after `text`. Undefined if `text` may not come next, or no grammar applies.
+   * @internal
+   */
+  forcedAfter(text: string): string | undefined {
+    return addon().samplerForcedAfter(this.handle, text);
   }
 
   dispose(): void {
@@ -56,17 +67,19 @@ export class Sampler implements Disposable {
   }
 }
 
-function parametersOf({
-  temperature,
-  seed,
-  dry,
-  xtc,
-  reasoningBudget = -1,
-  opening = "",
-  ...same
-}: Settings): SamplerParameters {
+function parametersOf(
+  model: Model,
+  { grammar, temperature, seed, dry, xtc, reasoningBudget = -1, opening = "", ...same }: SamplerSettings,
+): SamplerParameters {
+  let tokenizer: Tokenizer | undefined;
+  const tokenOf = (text: string): number | undefined => {
+    tokenizer ??= new Tokenizer(model);
+    const tokens = tokenizer.encode(text, { parseSpecial: true, continues: true });
+    return tokens.length === 1 ? tokens[0] : undefined;
+  };
   return {
     ...same,
+    grammar: grammar && toMatcherDialect(grammar, tokenOf),
     temperature: temperature < GREEDY_BELOW ? 0 : temperature,
     seed: seed ?? Math.floor(Math.random() * MAX_SEED),
     reasoningBudget,

@@ -9,8 +9,8 @@ import type { TemplateInput } from "../llama/chat-template";
 import type { Abilities } from "./abilities";
 import { adaptHistory } from "./adapt";
 import { genericInstructions, withoutGenericTags } from "./generic-calls";
-import { forGrammar } from "./grammar-schema";
 import { type Escaper, mark, markStart } from "./placeholders";
+import { forTemplate } from "./template-schema";
 
 /** The mark at the first text that is not the system prompt's. */
 export const HEAD_END = 0;
@@ -65,7 +65,7 @@ export function writeTemplateInput(
 ): WrittenInput {
   const { toolChoice = "auto", time } = request;
   const tools = (request.tools ?? []).map(tamedTool);
-  const schema = request.schema && forGrammar(request.schema);
+  const schema = request.schema && forTemplate(request.schema);
   const isGeneric = !abilities.calls && hasToolUse(request);
   const hide = (text: string): string => escaper.text(isGeneric ? withoutGenericTags(text) : text);
   const hideName = (text: string): string => escaper.name(isGeneric ? withoutGenericTags(text) : text);
@@ -148,7 +148,7 @@ export function writeTemplateInput(
 const tamedTools = new WeakMap<ToolDefinition, ToolDefinition>();
 
 function tamedTool(tool: ToolDefinition): ToolDefinition {
-  const tamed = tamedTools.get(tool) ?? { ...tool, parameters: forGrammar(tool.parameters) };
+  const tamed = tamedTools.get(tool) ?? { ...tool, parameters: forTemplate(tool.parameters) };
   tamedTools.set(tool, tamed);
   return tamed;
 }

@@ -14,6 +14,9 @@ export interface JobOutput {
   onToken(token: number, logits: () => Float32Array): boolean;
 }
 
+/** What is sampled once matching a reply has taken more than its share of work. */
+const GAVE_UP = -2;
+
 export type JobEnd = "done" | "outOfRoom" | "cancelled";
 
 /** One prompt's way through the scheduler. It can lose its sequence and go on in another. */
@@ -64,6 +67,8 @@ export class Job {
 
   accept(token: number, logits: () => Float32Array): void {
     try {
+      if (token === GAVE_UP)
+        throw new KvchatError("INVALID_ARGUMENT", "The grammar is too ambiguous to follow any further");
       if (token < 0) throw noTokenError(logits());
       if (!this.output?.onToken(token, logits)) this.end("done");
       else if (this.length === this.contents.tokens.length) this.end("outOfRoom");

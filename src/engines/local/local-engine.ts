@@ -26,11 +26,13 @@ import type { Prompt } from "../../prompt/prompt";
 import { reusableLength } from "../../prompt/prompt";
 import { cellsOf } from "../../prompt/spans";
 import type { HitCounts } from "../../scheduler/admission";
+import { GrammarDrafter } from "../../scheduler/grammar-drafter";
 import { Job, type JobEnd } from "../../scheduler/job";
 import { Scheduler } from "../../scheduler/scheduler";
 import { type Drafter, Speculator } from "../../scheduler/speculator";
 import { BaseEngine } from "../base-engine";
 import { type GenerationParts, generateLocally } from "./local-generation";
+import { Samplers } from "./samplers";
 import { samplingDefaults } from "./sampling-defaults";
 import { WaitingRoom } from "./waiting-room";
 
@@ -90,7 +92,11 @@ export class LocalEngine extends BaseEngine implements Engine {
     this.#cache = cache;
     this.#sampling = samplingDefaults(model.info.metadata);
     this.#waitingRoom = new WaitingRoom(cache.capacity, parts.maxQueue);
-    this.#scheduler = new Scheduler(context, this.#cache, drafter && new Speculator(drafter));
+    this.#scheduler = new Scheduler(
+      context,
+      this.#cache,
+      drafter && new Speculator(new GrammarDrafter(this.tokenizer, drafter)),
+    );
     const transfer = new Transfer(this.#cache, (task) => this.#scheduler.betweenSteps(task), parts.fingerprint);
     const build = this.#build.bind(this);
     this.blobs = blobs && new BlobTier(blobs.store, blobs.fingerprint, transfer);
@@ -100,7 +106,7 @@ export class LocalEngine extends BaseEngine implements Engine {
     };
     enginesWithKv.add(this);
     const { renderer } = this.#builder;
-    this.#generation = { model, renderer, contextSize, build, run: this.#run.bind(this) };
+    this.#generation = { samplers: new Samplers(model), renderer, contextSize, build, run: this.#run.bind(this) };
   }
 
   /**

@@ -5,16 +5,15 @@ import { emptyUsage, type Generation } from "../../core/generation";
 import type { GenerationSettings } from "../../core/generation-options";
 import { readPrefix } from "../../core/generation-options";
 import { isReasoningOff } from "../../core/template-options";
-import type { Model } from "../../llama/model";
-import { Sampler } from "../../llama/sampler";
 import { joinTokens } from "../../llama/tokenizer";
 import { ReplyWriter } from "../../output/reply-writer";
 import type { PromptBuilder } from "../../prompt/builder";
 import { cellsOf } from "../../prompt/spans";
 import { Job, type JobEnd } from "../../scheduler/job";
+import type { Samplers } from "./samplers";
 
 export interface GenerationParts extends Pick<PromptBuilder, "build" | "renderer"> {
-  model: Model;
+  samplers: Samplers;
   contextSize: number;
   run(request: PromptRequest, job: Job, signal: AbortSignal | undefined): Promise<JobEnd>;
 }
@@ -51,12 +50,13 @@ export async function generateLocally(
   const reasoningBudget = isSilenced || hooks.direct ? 0 : (options.reasoningBudget ?? -1);
   const usesFormat = format.structured || (format.reasons && reasoningBudget >= 0);
   const isCallRequired = request.toolChoice === "required" || typeof request.toolChoice === "object";
-  const sampler = await Sampler.from(parts.model, {
+  const sampler = await parts.samplers.create(request, format, {
     ...options,
     reasoningBudget,
     ...(usesFormat && { format: format.handle, genericCalls: format.genericCalls?.handle }),
     opening: isCallRequired ? format.callOpening : undefined,
   });
+  if (!sampler) return { ...writer.finish("aborted"), usage };
   try {
     sampler.accept(prompt.tokens.subarray(Math.max(0, prompt.tokens.length - options.penaltyWindow)));
     sampler.accept(prefix, { inReply: !isProse });

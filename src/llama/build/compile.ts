@@ -19,9 +19,9 @@ export function compileAddon(root: string, out: string, settings: Record<string,
   const run = (command: string, args: string[], cwd: string): unknown =>
     execFileSync(command, args, { cwd, stdio: ["ignore", 2, 2] });
   try {
-    // The published package carries llama.cpp packed, at a fifth of the size.
+    // The published package carries llama.cpp and XGrammar packed, at a fifth of the size.
     if (!existsSync(join(vendor, "llama.cpp/CMakeLists.txt")))
-      run("cmake", ["-E", "tar", "xzf", "llama.cpp.tgz"], vendor);
+      run("cmake", ["-E", "tar", "xzf", "sources.tgz"], vendor);
     const definitions = Object.entries(settings).map(([name, value]) => `--CD${name}=${value}`);
     // `build` alone would keep the settings of an earlier run.
     for (const step of ["configure", "build"]) {

@@ -1,7 +1,8 @@
 import { expectObject, invalid } from "../../core/checks";
 import { KvchatError, rethrowAs } from "../../core/errors";
 import { frozenJson, type JsonObject } from "../../core/json";
-import { validateJson, whyUnsatisfiable } from "./validation";
+import { whyUnsatisfiable } from "../../schema/contradictions";
+import { SchemaDocument } from "../../schema/validation";
 
 type Outcome<Output> =
   | { readonly value: Output; readonly issues?: undefined }
@@ -49,7 +50,7 @@ async function validateStandard(standard: StandardSchema["~standard"], value: un
 }
 
 async function validatePlain(json: JsonObject, value: unknown): Promise<unknown> {
-  validateJson(json, value);
+  new SchemaDocument(json).validate(value);
   return value;
 }
 

@@ -1,4 +1,4 @@
-import type { Json, JsonObject } from "./json";
+import type { Json, JsonObject } from "../core/json";
 
 /** Keywords whose values are a schema or a list of them, and those that hold schemas by name. */
 const HOLDS_SCHEMAS =
@@ -27,24 +27,28 @@ export function isObject(value: Json | undefined): value is JsonObject {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
-const RANGES = [
-  { type: "string", low: "minLength", high: "maxLength" },
-  { type: "array", low: "minItems", high: "maxItems" },
-  { type: "object", low: "minProperties", high: "maxProperties" },
-  ...["integer", "number"].flatMap((type) =>
-    ["minimum", "exclusiveMinimum"].flatMap((low) =>
-      ["maximum", "exclusiveMaximum"].map((high) => ({ type, low, high })),
-    ),
-  ),
-];
+/** A schema may be `true`, which allows anything, or `false`. */
+export type Subschema = JsonObject | boolean;
 
-/** The pairs of a schema's own bounds that leave no value of a type between them. */
-export function emptyRanges(schema: JsonObject): typeof RANGES {
-  return RANGES.filter(({ type, low, high }) => {
-    const [from, to] = [schema[low], schema[high]];
-    if (typeof from !== "number" || typeof to !== "number") return false;
-    const [skipsFrom, skipsTo] = [low, high].map((keyword) => keyword.startsWith("exclusive"));
-    if (type !== "integer") return from > to || (from === to && (skipsFrom || skipsTo));
-    return (skipsFrom ? Math.floor(from) + 1 : Math.ceil(from)) > (skipsTo ? Math.ceil(to) - 1 : Math.floor(to));
-  });
+export function listOf(value: Json | undefined): readonly Json[] {
+  return Array.isArray(value) ? value : [];
+}
+
+/** What is not a schema allows anything. */
+export function asSchema(value: Json | undefined): Subschema {
+  return isObject(value) ? value : value !== false;
+}
+
+export function entriesOf(value: Json | undefined): [string, Subschema][] {
+  return isObject(value) ? Object.entries(value).map(([name, each]) => [name, asSchema(each)]) : [];
+}
+
+/** The values that `parts` give for a keyword that takes a number. */
+export function numbersOf(parts: readonly JsonObject[], keyword: string): number[] {
+  return parts.map((part) => part[keyword]).filter((value) => typeof value === "number");
+}
+
+/** The values of `const` or `enum`, if the schema has either. */
+export function constantsOf(schema: JsonObject): readonly Json[] | undefined {
+  return schema.const !== undefined ? [schema.const] : Array.isArray(schema.enum) ? schema.enum : undefined;
 }
