@@ -15,8 +15,9 @@ thread_local int64_t workLeft = std::numeric_limits<int64_t>::max();
 // What XGrammar leaves to its host: see cmake/xgrammar.cmake and vendor/xgrammar-patches.
 namespace xgrammar {
 
-void SpendWork() {
-  if (--workLeft < 0) throw kvchat::TooMuchWork();
+void SpendWork(int steps) {
+  workLeft -= steps;
+  if (workLeft < 0) throw kvchat::TooMuchWork();
 }
 
 [[noreturn]] void LogFatalImpl(const std::string&, int, const std::string& message) {
@@ -30,11 +31,12 @@ void LogMessageImpl(const std::string&, int, int, const std::string&) {}
 namespace kvchat {
 namespace {
 
-// In XGrammar's steps, of some nanoseconds each. Matching delays every stream, so a reply may take a burst
+// In XGrammar's steps, of about 10 ns each. Matching delays every stream, so a reply may take a burst
 // and then only a little for each token.
-constexpr int64_t kCompileWork = 100'000'000, kBurstWork = 30'000'000, kTokenWork = 500'000;
+constexpr int64_t kCompileWork = 100'000'000, kBurstWork = 20'000'000, kTokenWork = 500'000;
 // Accepted text keeps a parser state for some of its steps, so this bounds a reply's memory.
-constexpr int64_t kKeptWork = 30'000'000;
+constexpr int64_t kKeptWork = 100'000'000;
+constexpr int64_t kQuickWork = 20'000;
 
 // Takes the work done on this thread, while it lives, out of `allowance`.
 class Meter {
@@ -114,7 +116,8 @@ void Matcher::advance(Step step) {
     Meter meter(allowance_);
     require(step(), "The reply breaks its grammar");
   }
-  keptAllowance_ -= before - allowance_;
+  lastAdvanceWork_ = before - allowance_;
+  keptAllowance_ -= lastAdvanceWork_;
   allowance_ = keptAllowance_ < 0 ? -1 : std::min(kBurstWork, allowance_ + kTokenWork);
 }
 
@@ -128,7 +131,7 @@ void Matcher::accept(const std::string& text) {
 
 std::optional<std::string> Matcher::forcedAfter(const std::string& text) {
   // This runs on the event loop, so a grammar that is slow to match gets no guesses.
-  if (allowance_ < kBurstWork - kTokenWork) return std::nullopt;
+  if (lastAdvanceWork_ > kQuickWork || allowance_ < kBurstWork - kTokenWork) return std::nullopt;
   Meter meter(allowance_);
   if (!matcher_.AcceptString(text)) return std::nullopt;
   const std::string forced = matcher_.FindJumpForwardString();

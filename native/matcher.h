@@ -44,7 +44,7 @@ class Matcher {
   void advance(Step step);
 
   const llama_vocab* vocab_;
-  int64_t allowance_, keptAllowance_;
+  int64_t allowance_, keptAllowance_, lastAdvanceWork_ = 0;
   xgrammar::GrammarMatcher matcher_;
 };
 

@@ -146,7 +146,7 @@ void Sampler::build(const Model& model) {
 // k + (their number) raw logits. Candidates are left in id order, as the full vocabulary would be.
 void Sampler::gatherCandidates(const float* logits, size_t highest) {
   const size_t wanted = highest + settings_.biases.size() + recent_.size();
-  if (settings_.topK == 0 || wanted >= static_cast<size_t>(vocabularySize_) / 8) {
+  if (highest == 0 || wanted >= static_cast<size_t>(vocabularySize_) / 8) {
     candidates_.resize(vocabularySize_);
     for (llama_token id = 0; id < vocabularySize_; ++id) candidates_[id] = {id, logits[id], 0};
   } else {
@@ -172,8 +172,9 @@ llama_token Sampler::choose() {
 }
 
 // Matching a grammar against every token takes milliseconds, so the likeliest are tried first.
+// Without a top-k, some dozens that fit stand for all the rest.
 llama_token Sampler::chooseAllowed(const float* logits) {
-  const size_t enough = settings_.topK + 2 * (settings_.biases.size() + recent_.size());
+  const size_t enough = (settings_.topK > 0 ? settings_.topK : 64) + 2 * (settings_.biases.size() + recent_.size());
   for (const size_t highest : {size_t{1024}, static_cast<size_t>(vocabularySize_)}) {
     gatherCandidates(logits, highest);
     llama_token_data_array array = {candidates_.data(), candidates_.size(), -1, false};

@@ -2,8 +2,9 @@ import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { words } from "../../test/support/random";
 import { llamaCppModels } from "../../test/support/vocabularies";
-import type { Chat, Contender, Setup, Turn } from "./contenders/contender";
+import { type BenchTool, type Chat, type Contender, LOOKUP, type Setup, type Turn } from "./contenders/contender";
 import { mean, median, repeated, timed } from "./statistics";
+import { FIFTY_TOOLS, FORMS } from "./structured";
 
 export type Figures = Record<string, number>;
 
@@ -56,7 +57,7 @@ async function withCpu(
   return [turns, (cpuMs() - before) / count];
 }
 
-async function warmChat(contender: Contender, tools = false): Promise<Chat> {
+async function warmChat(contender: Contender, tools?: BenchTool[]): Promise<Chat> {
   const chat = await contender.open(LONG_SYSTEM, tools);
   await chat.send(message(20, 0), SHORT);
   return chat;
@@ -194,13 +195,38 @@ export const scenarios: Record<string, Scenario> = {
     setup: { template: join(llamaCppModels, "templates/Qwen-Qwen2.5-7B-Instruct.jinja") },
     phases: [
       async (contender) => {
-        const chat = await warmChat(contender, true);
+        const chat = await warmChat(contender, [LOOKUP]);
         const times = await repeated(10, async (index) => {
           // Untimed: it puts the call in each contender's cache, as generating it would have.
           await chat.step!(`record00${index}`, "?");
           return chat.step!(`record00${index}`, words(20, index), true);
         });
         return { "result to next token, ms": median(times) };
+      },
+    ],
+  },
+  object: {
+    contenders: ["kvchat", "kvchat, no speculation", ...INTERFACES, ...PEERS],
+    phases: [
+      async (contender) => {
+        const figures: Figures = {};
+        for (const { name, request, schema } of FORMS) {
+          const chat = await contender.open("You fill in forms, as JSON.");
+          figures[`${name}, tokens/s`] = speed([await chat.send(request, { maxTokens: 300, temperature: 0, schema })]);
+        }
+        return figures;
+      },
+    ],
+  },
+  "many-tools": {
+    contenders: ["kvchat", ...PEERS],
+    setup: { contextSize: 8192, template: join(llamaCppModels, "templates/Qwen-Qwen2.5-7B-Instruct.jinja") },
+    phases: [
+      async (contender) => {
+        const chat = await contender.open("You are a helpful assistant.", FIFTY_TOOLS);
+        const ask = (index: number): Promise<Turn> => chat.send(message(20, index), { ...SHORT, maxTokens: 16 });
+        const [cold, turns] = [await ask(0), await repeated(5, (index) => ask(index + 1))];
+        return { "TTFT, ms": median(firstMs(turns)), "decode, tokens/s": speed(turns), "cold, s": cold.firstMs / 1000 };
       },
     ],
   },

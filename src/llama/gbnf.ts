@@ -53,9 +53,9 @@ export function toMatcherDialect(grammar: string, tokenOf: (text: string) => num
   return out.join("");
 }
 
-/** A prefix keeps names such as `true` and `Token` from meaning something else. */
+/** Some names that GBNF allows mean something else to XGrammar. */
 function ruleName(name: string): string {
-  return name === "root" || name.startsWith("kvchat_") ? name : `_${name}`;
+  return /^([\d-]|(true|false|Regex|Substring|(Exclude)?Token|(Token)?TagDispatch)$)/.test(name) ? `_${name}` : name;
 }
 
 function elementOf(piece: string, tokenOf: (text: string) => number | undefined): string {

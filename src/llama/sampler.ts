@@ -1,6 +1,6 @@
 import type { ModelHandle, SamplerHandle, SamplerParameters } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { type Checked, is, type Options, optional, readOptions } from "../core/checks";
+import { type Checked, is, isText, type Options, optional, readOptions } from "../core/checks";
 import { MAX_SEED, type SamplingOptions, samplingOptions } from "../core/generation-options";
 import { expectTokens, handleOf } from "./arguments";
 import { toMatcherDialect } from "./gbnf";
@@ -54,7 +54,7 @@ export class Sampler implements Disposable {
    * @internal
    */
   forcedAfter(text: string): string | undefined {
-    return addon().samplerForcedAfter(this.handle, text);
+    return addon().samplerForcedAfter(this.handle, isText(text, "text"));
   }
 
   dispose(): void {

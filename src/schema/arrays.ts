@@ -13,7 +13,7 @@ export function arrayRule(parts: readonly JsonObject[], compiler: SchemaCompiler
   let least = Math.max(0, ...numbersOf(parts, "minItems"));
   let most = Math.min(...numbersOf(parts, "maxItems"));
   // A tuple that does not say otherwise is meant to have each of its items, and no more.
-  if (compiler.reading === "intended" && placed > 0) {
+  if (compiler.reading !== "literal" && placed > 0) {
     if (numbersOf(parts, "minItems").length === 0) least = Math.min(placed, most);
     if (shapes.every(({ rest }) => rest === undefined)) most = Math.min(most, Math.max(placed, least));
   }

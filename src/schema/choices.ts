@@ -10,7 +10,7 @@ import type { SchemaDocument } from "./validation";
  * How strictly a schema is read; each is tried if the one before leaves no value, or is too complex.
  * - `intended` allows only valid values, and of those only what the author plainly meant, such as no unlisted properties.
  * - `literal` allows every valid value, and a few others where a keyword cannot be negated.
- * - `loose` leaves all that needs a negation to validation.
+ * - `loose` is like `intended`, but leaves all that needs a negation to validation.
  */
 export const READINGS = ["intended", "literal", "loose"] as const;
 export type Reading = (typeof READINGS)[number];
@@ -30,6 +30,7 @@ interface Outline {
 export class Choices {
   /** The same schema must give the same objects, or a recursive one would never come back to a known rule. */
   readonly #known = new Map<JsonObject, Choice[]>();
+  readonly #negations = new Map<Subschema, Choice>();
 
   constructor(
     private readonly document: SchemaDocument,
@@ -67,9 +68,7 @@ export class Choices {
     const choices: (Choice | undefined | false)[] = [
       anyOf,
       oneOf && this.#exclusive(oneOf, part),
-      not !== undefined &&
-        !simpleNegation(part) &&
-        waysToBreak(asSchema(not), this.document, this.reading === "literal"),
+      not !== undefined && !simpleNegation(part) && this.#waysToBreak(asSchema(not)),
       condition !== undefined && [{ allOf: [condition, then] }, { allOf: [{ not: condition }, otherwise] }],
       ...dependents.map(([name, needs]) => [
         without(name),
@@ -79,9 +78,15 @@ export class Choices {
     return choices.filter((choice) => typeof choice === "object");
   }
 
+  #waysToBreak(schema: Subschema): Choice {
+    const ways = this.#negations.get(schema) ?? waysToBreak(schema, this.document, this.reading === "literal");
+    this.#negations.set(schema, ways);
+    return ways;
+  }
+
   /** Each branch, with what keeps it from matching the others. */
   #exclusive(branches: Choice, parent: JsonObject): Choice {
-    this.effort.spend(branches.length ** 2 / 8);
+    this.effort.spend(branches.length ** 2 * 3);
     const shared = this.#outlineOf(parent);
     const outlines = branches.map((branch) => this.#outlineOf(branch));
     return outlines.map((own) => {

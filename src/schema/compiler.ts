@@ -68,14 +68,17 @@ export class SchemaCompiler {
   async #alternativesFor(parts: readonly JsonObject[], made: readonly Choice[]): Promise<Term[][]> {
     const listing = parts.find(constantsOf);
     if (listing) {
-      // Checking each value against its own list would take quadratic time.
-      const { $ref: _part, enum: _listed, ...rest } = listing;
-      const others = parts.map((part) => (part === listing && part.const === undefined ? rest : part));
-      return this.#listed(this.document.admitted(constantsOf(listing) ?? [], others));
+      // Checking each value against its own list, or against all branches of a choice, would take quadratic time.
+      const checked = parts.map((part) => {
+        const { $ref: _target, allOf: _parts, enum: listed, anyOf, oneOf, ...rest } = part;
+        const isOpen = this.#choices.of(part).some((choice) => !made.includes(choice));
+        return { ...rest, ...(isOpen && { anyOf, oneOf }), enum: listed === constantsOf(listing) ? undefined : listed };
+      });
+      return this.#listed(this.document.admitted(constantsOf(listing) ?? [], checked));
     }
     const choice = parts.flatMap((part) => this.#choices.of(part)).find((each) => !made.includes(each));
     if (choice) return choice.map((option) => [this.ruleFor([...parts, option], [...made, choice])]);
-    const kinds = this.reading === "intended" ? intendedKinds(parts) : kindsOf(parts);
+    const kinds = this.reading === "literal" ? kindsOf(parts) : intendedKinds(parts);
     const rules: Term[][] = [];
     // The rule for fractions takes integers too.
     for (const kind of kinds)

@@ -24,7 +24,7 @@ export class Effort {
   }
 
   spend(steps: number = 1): void {
-    this.whole?.spend(steps);
+    this.whole?.spend(Math.min(steps, this.#left + 1));
     this.#left -= steps;
     if (this.#left < 0) throw new TooComplex();
   }

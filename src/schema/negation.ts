@@ -78,7 +78,7 @@ export function simpleNegation({ type, not }: JsonObject): JsonObject | undefine
 }
 
 export function patternOfTexts(texts: readonly string[]): string {
-  return `^(?:${texts.map((text) => text.replace(/[$()*+.?[\\\]^{|}]/g, "\\$&")).join("|") || "[]"})$`;
+  return `^(?:${texts.map((text) => text.replace(/[$()*+.?[\\\]^{|}]/g, "\\$&")).join("|")})$`;
 }
 
 function ofKind(kind: Kind): JsonObject {
@@ -87,12 +87,13 @@ function ofKind(kind: Kind): JsonObject {
 
 function otherThan(values: readonly Json[]): JsonObject[] {
   const numbers = values.filter((value) => typeof value === "number").sort((a, b) => a - b);
+  const texts = values.filter((value) => typeof value === "string");
   const gaps = [undefined, ...numbers].map((exclusiveMinimum, at) => ({
     exclusiveMinimum,
     exclusiveMaximum: numbers[at],
   }));
   return [
-    { type: "string", not: { pattern: patternOfTexts(values.filter((value) => typeof value === "string")) } },
+    { type: "string", ...(texts.length > 0 && { not: { pattern: patternOfTexts(texts) } }) },
     ...gaps.map((gap) => ({ type: "number", ...gap })),
     { enum: [true, false, null].filter((value) => !values.includes(value)) },
     ...(values.some(isObject) ? [] : [{ type: "object" }]),

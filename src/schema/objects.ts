@@ -26,7 +26,7 @@ export function objectRule(parts: readonly JsonObject[], compiler: SchemaCompile
     parts.some((part) => part.additionalProperties || part.patternProperties || part.unevaluatedProperties);
   const more = new Rule([
     [oneOfTexts(unordered.map((name) => [JSON.stringify(name), [...COLON, valueUnder(name)]]))],
-    ...(isOpen || compiler.reading !== "intended" ? unlistedMembers(parts, names, compiler) : []),
+    ...(isOpen || compiler.reading === "literal" ? unlistedMembers(parts, names, compiler) : []),
   ]);
 
   // Past this, the number of members makes no difference.

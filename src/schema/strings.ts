@@ -15,6 +15,8 @@ export interface StringLimits {
 }
 
 const MOST_STEPS = 100_000;
+/** A class such as `\p{L}` has hundreds, and is worth a rule of its own. */
+const MOST_INLINE_RANGES = 16;
 const QUOTE = literal('"');
 /** The characters that JSON takes as they are. */
 const PLAIN = [
@@ -81,13 +83,12 @@ async function matching(patterns: readonly Pattern[], least: number, most: numbe
     places.set(key, place);
     return place.rule;
   };
-  const spelt = new Map<CharSet, string[]>();
+  const spelt = new Map<CharSet, Term[]>();
   const start = ruleAt(automaton.start, 0);
   for (const { state, length, rule } of places.values()) {
     const steps = [...(length < most ? automaton.edgesOf(state) : [])].flatMap(([next, set]) => {
-      const texts = spelt.get(set) ?? spellings(set);
+      const texts = spelt.get(set) ?? spellings(set, effort);
       spelt.set(set, texts);
-      effort.spend(set.ranges.length / 2);
       return texts.map((text) => [text, ruleAt(next, length + 1)]);
     });
     rule.alternatives = state.accepts && length >= least ? [[QUOTE], ...steps] : steps;
@@ -98,12 +99,15 @@ async function matching(patterns: readonly Pattern[], least: number, most: numbe
 }
 
 /** The ways to write one of these characters in a JSON string. Rare control characters are only a last resort. */
-function spellings(set: CharSet): string[] {
+function spellings(set: CharSet, effort: Effort): Term[] {
+  effort.spend(set.ranges.length);
   const plain = PLAIN.flatMap((range) => set.intersect(range).ranges);
   const escapeOf = (character: string): string => JSON.stringify(character).slice(1, -1);
   const letters = [...'"\\\n\t\r'].flatMap((each) => (set.has(each.charCodeAt(0)) ? [escapeOf(each).slice(1)] : []));
   const usual = [
-    ...(plain.length > 0 ? [characterClass(plain)] : []),
+    ...(plain.length > 0
+      ? [plain.length > MOST_INLINE_RANGES ? new Rule([[characterClass(plain)]]) : characterClass(plain)]
+      : []),
     ...(letters.length > 0 ? [`${literal("\\")} [${letters.join("").replace("\\", "\\\\")}]`] : []),
   ];
   return usual.length > 0 ? usual : [literal(escapeOf(String.fromCodePoint(set.ranges[0]?.min ?? 0)))];

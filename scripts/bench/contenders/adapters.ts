@@ -1,4 +1,4 @@
-import { type ModelMessage, streamText } from "ai";
+import { jsonSchema, type ModelMessage, Output, streamText } from "ai";
 import { kvchat } from "kvchat/ai-sdk";
 import { ChatKvchat } from "kvchat/langchain";
 import { type Contender, type Request, type Setup, Stopwatch } from "./contender";
@@ -38,13 +38,14 @@ function resending(stream: Stream, stop: () => Promise<void>): Contender {
 export async function aiSdk(setup: Setup): Promise<Contender> {
   const engine = await openEngine(setup);
   const model = kvchat(engine, { seed: 1 });
-  const stream: Stream = async (system, messages, { maxTokens, temperature }, onText) => {
+  const stream: Stream = async (system, messages, { maxTokens, temperature, schema }, onText) => {
     const result = streamText({
       model,
       system,
       messages: messages as ModelMessage[],
       maxOutputTokens: maxTokens,
       temperature,
+      ...(schema && { output: Output.object({ schema: jsonSchema(schema) }) }),
     });
     for await (const piece of result.textStream) onText(piece);
     const { outputTokens, inputTokens } = await result.usage;
@@ -56,11 +57,11 @@ export async function aiSdk(setup: Setup): Promise<Contender> {
 export async function langChain(setup: Setup): Promise<Contender> {
   const engine = await openEngine(setup);
   const model = new ChatKvchat({ engine, settings: { seed: 1 } });
-  const stream: Stream = async (system, messages, settings, onText) => {
+  const stream: Stream = async (system, messages, { schema, ...settings }, onText) => {
     let counts: [number, number] = [0, 0];
     for await (const { text, usage_metadata: usage } of await model.stream(
       [{ role: "system", content: system }, ...messages],
-      { settings },
+      { settings, schema },
     )) {
       onText(text);
       if (usage) counts = [usage.output_tokens, usage.input_tokens];

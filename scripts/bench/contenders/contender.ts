@@ -1,3 +1,5 @@
+import type { JsonObject } from "kvchat";
+
 export interface Setup {
   model: string;
   contextSize: number;
@@ -13,6 +15,7 @@ export interface Setup {
 export interface Request {
   maxTokens: number;
   temperature: number;
+  schema?: JsonObject;
 }
 
 export interface Turn {
@@ -32,7 +35,7 @@ export interface Chat {
 }
 
 export interface Contender {
-  open(system: string, tools?: boolean): Promise<Chat>;
+  open(system: string, tools?: readonly BenchTool[]): Promise<Chat>;
   resume?(system: string): Promise<Chat>;
   /** The user's pause between turns. */
   pause?(): Promise<void>;
@@ -41,10 +44,12 @@ export interface Contender {
   stop(): Promise<unknown>;
 }
 
-export const LOOKUP = {
-  name: "lookup" as string,
-  description: "Looks up a record" as string,
-  parameters: { type: "object", properties: { id: { type: "string" } } } as const,
+export type BenchTool = { name: string; description: string; parameters: JsonObject };
+
+export const LOOKUP: BenchTool = {
+  name: "lookup",
+  description: "Looks up a record",
+  parameters: { type: "object", properties: { id: { type: "string" } } },
 };
 
 /** Times a stream from outside, the same way for every contender. */

@@ -5,7 +5,7 @@ import OpenAI from "openai";
 import { startOnLoopback } from "../../../test/support/llama-server";
 import { stockTool } from "../../llama-tools";
 import { root } from "../../shell";
-import { type Chat, type Contender, LOOKUP, type Setup, Stopwatch } from "./contender";
+import { type BenchTool, type Chat, type Contender, LOOKUP, type Setup, Stopwatch } from "./contender";
 
 type Messages = OpenAI.ChatCompletionMessageParam[];
 
@@ -40,18 +40,18 @@ async function overHttp(
     (await fetch(`${url}/slots/0?action=${action}`, { method: "POST", body: '{"filename":"slot"}' })).json() as never;
   const saved = join(folder ?? "", "messages.json");
 
-  function chatOf(messages: Messages, withTools = false): Chat {
+  function chatOf(messages: Messages, tools?: readonly BenchTool[]): Chat {
     const common = {
       model: "m",
       messages,
       seed: 1,
       ...extraBody,
-      ...(withTools && { tools: [{ type: "function" as const, function: LOOKUP }] }),
+      ...(tools && { tools: tools.map((each) => ({ type: "function" as const, function: each })) }),
     };
     const turnSizes: number[] = [];
     let total = 0;
     return {
-      async send(text, { maxTokens, temperature }) {
+      async send(text, { maxTokens, temperature, schema }) {
         // As clients do: drop the oldest turn whenever the next might not fit.
         while (total + 1.3 * text.split(" ").length + 16 + maxTokens > contextSize) {
           messages.splice(1, 2);
@@ -63,6 +63,7 @@ async function overHttp(
           ...common,
           max_tokens: maxTokens,
           temperature,
+          ...(schema && { response_format: { type: "json_schema" as const, json_schema: { name: "reply", schema } } }),
           stream: true,
           stream_options: { include_usage: true },
         });

@@ -57,7 +57,7 @@ export async function kvchat(setup: Setup, { pauses = false, shift = false, spec
       const options = {
         system,
         window: truncateHead({ kv: shift ? "shift" : "exact" }),
-        tools: tools ? [tool(LOOKUP)] : [],
+        tools: tools?.map((each) => tool(each)) ?? [],
       };
       return wrap(
         location ? await Conversation.create(engine, { ...location, ...options }) : new Conversation(engine, options),

@@ -20,11 +20,16 @@ export async function nodeLlamaCpp(
     sequence: context.getSequence(predicts ? { tokenPredictor: new InputLookupTokenPredictor() } : {}),
   }));
 
-  function chatOf(initial, withTools) {
+  function chatOf(initial, tools) {
     let history = initial;
-    const functions = withTools
-      ? { [LOOKUP.name]: { description: LOOKUP.description, params: LOOKUP.parameters, handler: () => "" } }
-      : undefined;
+    const functions =
+      tools &&
+      Object.fromEntries(
+        tools.map(({ name, description, parameters }) => [
+          name,
+          { description, params: parameters, handler: () => "" },
+        ]),
+      );
     const self = {};
     const takeSlot = () => {
       const slot = slots.find(({ owner }) => owner === self) ?? slots[0];
@@ -42,8 +47,9 @@ export async function nodeLlamaCpp(
     let typing = new AbortController();
     let agent;
     return {
-      async send(text, request) {
+      async send(text, { schema, ...request }) {
         const watch = new Stopwatch();
+        const grammar = schema && (await llama.createGrammarForJsonSchema(schema));
         const { session, sequence } = takeSlot();
         typing.abort();
         let generated = 0;
@@ -58,6 +64,7 @@ export async function nodeLlamaCpp(
           seed: 1,
           repeatPenalty: false,
           functions,
+          grammar,
           onToken,
           onTextChunk: (piece) => watch.tick(piece),
         });
