@@ -18,6 +18,14 @@ llama_tokens tokensOf(const llama_vocab* vocab, const std::string& text) {
   return tokens;
 }
 
+// Whether the reply's header leaves the model inside its reasoning.
+bool opensReasoning(const common_chat_params& params) {
+  const std::string& header = params.generation_prompt;
+  const size_t start = header.rfind(params.thinking_start_tag);
+  const auto isClosedBy = [&](const std::string& tag) { return header.find(tag, start) != std::string::npos; };
+  return start != std::string::npos && std::none_of(params.thinking_end_tags.begin(), params.thinking_end_tags.end(), isClosedBy);
+}
+
 }  // namespace
 
 Constraint::Constraint(const Model& model, const Rules& rules)
@@ -30,9 +38,10 @@ Constraint::Constraint(const Model& model, const Rules& rules)
   const common_chat_params& syntax = rules.genericCalls ? rules.genericCalls->params : params;
   if (!rules.grammar.empty()) matcher_.emplace(vocab, model.grammarVocabulary, rules.grammar);
   lazy_ = syntax.grammar_lazy && matcher_;
+  waitsForAnswer_ = lazy_ || (matcher_ && format && !format->grammarCoversHeader);
   if (lazy_) awaited_.emplace(vocab, syntax.grammar_triggers, rules.genericCalls != nullptr);
   if (!params.thinking_start_tag.empty() && !params.thinking_end_tags.empty() &&
-      (lazy_ || budget >= 0 || !opening_.empty())) {
+      (waitsForAnswer_ || budget >= 0 || !opening_.empty())) {
     if (budget != 0 && params.generation_prompt.find(params.thinking_start_tag) == std::string::npos)
       thinkingStart_ = tokensOf(vocab, params.thinking_start_tag);
     std::vector<llama_tokens> ends;
@@ -41,10 +50,9 @@ Constraint::Constraint(const Model& model, const Rules& rules)
                                                ends[0], budget < 0 ? INT_MAX : budget));
   }
   if (params.generation_prompt.empty() || (!matcher_ && !budget_)) return;
-  // White space after an opening tag would be taken for the start of a forced closing tag.
   const std::string& header = params.generation_prompt;
-  for (const llama_token token : tokensOf(vocab, header.substr(0, header.find_last_not_of(" \n") + 1))) {
-    if (budget_) llama_sampler_accept(budget_.get(), token);
+  if (budget_ && opensReasoning(params)) {
+    for (const llama_token token : tokensOf(vocab, params.thinking_start_tag)) llama_sampler_accept(budget_.get(), token);
   }
   if (matcher_ && !lazy_ && format->grammarCoversHeader) matcher_->accept(header);
 }
@@ -55,7 +63,7 @@ bool Constraint::isReasoning() const {
 }
 
 // A model may think about calling a tool without being held to the call's syntax.
-bool Constraint::grammarApplies() const { return matcher_ && !(lazy_ && isReasoning()); }
+bool Constraint::grammarApplies() const { return matcher_ && !(waitsForAnswer_ && isReasoning()); }
 
 bool Constraint::beginsOpening(const std::string& text) const {
   constexpr size_t kMaxIndent = 4;
@@ -136,7 +144,7 @@ void Constraint::accept(llama_token token) {
   if (applied) return followGrammar(token);
   // In some formats, the tag that ends the reasoning also opens a call.
   const llama_tokens* closing =
-      grammarApplies() ? common_reasoning_budget_get_end_match(budget_.get()) : nullptr;
+      lazy_ && grammarApplies() ? common_reasoning_budget_get_end_match(budget_.get()) : nullptr;
   for (const llama_token closed : closing ? *closing : llama_tokens()) followGrammar(closed);
 }
 

@@ -54,6 +54,7 @@ class Constraint {
   std::optional<Matcher> matcher_;
   std::optional<Triggers> awaited_;  // Until one of these comes, a lazy grammar allows anything.
   bool lazy_ = false;
+  bool waitsForAnswer_ = false;  // The grammar does not describe the reasoning.
 };
 
 }  // namespace kvchat

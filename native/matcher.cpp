@@ -21,7 +21,7 @@ void SpendWork(int steps) {
 }
 
 [[noreturn]] void LogFatalImpl(const std::string&, int, const std::string& message) {
-  throw kvchat::Failure("INVALID_ARGUMENT", "The grammar is not valid GBNF with a root rule. " + message);
+  throw kvchat::Failure("INVALID_ARGUMENT", "The grammar cannot be compiled. " + message);
 }
 
 void LogMessageImpl(const std::string&, int, int, const std::string&) {}

@@ -6,7 +6,7 @@ import { root } from "./shell";
 /** Every folder has a place of its own, so no two can import each other. The entry points in `src` come last. */
 const LAYERS = [
   ["core"],
-  ["schema"],
+  ["grammar"],
   ["llama", "llama/build"],
   ["models/convert", "models"],
   ["prompt", "output"],

@@ -84,14 +84,8 @@ export function readPrefix(prefix: string, name: string): string {
   return prefix;
 }
 
-/** llama.cpp parses by recursion, so depth and length are bounded. */
 function readGrammar(grammar: string, name: string): string {
-  let depth = 0;
-  const pieces = /"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[()]|\{\s*(\d+)\s*,\s*(\d+)\s*\}/g;
-  for (const [piece, least, most] of is.string(MAX_GRAMMAR_LENGTH)(grammar, name).matchAll(pieces)) {
-    if (Number(least) > Number(most)) throw invalid("a repetition's lower bound first", name, piece);
-    depth += piece === "(" ? 1 : piece === ")" ? -1 : 0;
-    if (depth > MAX_NESTING) throw invalid(`at most ${MAX_NESTING} nested groups`, name, grammar);
-  }
-  return grammar.replace(/^\uFEFF/, "");
+  return is
+    .string(MAX_GRAMMAR_LENGTH)(grammar, name)
+    .replace(/^\uFEFF/, "");
 }

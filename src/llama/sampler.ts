@@ -2,8 +2,8 @@ import type { ModelHandle, SamplerHandle, SamplerParameters } from "../../bindin
 import { addon } from "../../binding/load";
 import { type Checked, is, isText, type Options, optional, readOptions } from "../core/checks";
 import { MAX_SEED, type SamplingOptions, samplingOptions } from "../core/generation-options";
+import { compileGbnf } from "../grammar/gbnf";
 import { expectTokens, handleOf } from "./arguments";
-import { toMatcherDialect } from "./gbnf";
 import type { Model } from "./model";
 import { Tokenizer } from "./tokenizer";
 
@@ -79,7 +79,7 @@ function parametersOf(
   };
   return {
     ...same,
-    grammar: grammar && toMatcherDialect(grammar, tokenOf),
+    grammar: grammar && [...compileGbnf(grammar, tokenOf)].join("\n"),
     temperature: temperature < GREEDY_BELOW ? 0 : temperature,
     seed: seed ?? Math.floor(Math.random() * MAX_SEED),
     reasoningBudget,

@@ -111,7 +111,8 @@ export function writeTemplateInput(
   markFirst(hidden, HEAD_END);
 
   // The prompt has every tool, escaped. The grammar needs them as they are, and only those that may be called.
-  const shown = hideInJson(JSON.stringify([tools.map(toOpenAITool), schema]), isNameInSchema);
+  const described = JSON.stringify([tools.map(toOpenAITool), schema]);
+  const shown = hideInJson(described, namesInSchemas(described));
   const [shownTools, shownSchema] = JSON.parse(shown);
   const named = typeof toolChoice === "object" ? toolChoice.name : undefined;
   const callable = tools.filter(({ name }) => (named ?? name) === name).map(toOpenAITool);
@@ -173,6 +174,9 @@ function markFirst(messages: PromptMessage[], id: number | undefined): PromptMes
 }
 
 /** A value may name a key, as in `required`, and the two must still be equal. */
-function isNameInSchema(text: string, isKey: boolean): boolean {
-  return !SCHEMA_WORDS.test(text) && (isKey || /^[\w.-]+$/.test(text));
+function namesInSchemas(json: string): (text: string) => boolean {
+  const keys = new Set(
+    Array.from(json.matchAll(JSON_STRING), ([, literal = "", colon]) => colon && JSON.parse(literal)),
+  );
+  return (text) => !SCHEMA_WORDS.test(text) && (keys.has(text) || /^[\w.-]+$/.test(text));
 }

@@ -1,5 +1,5 @@
 import type { JsonObject } from "../core/json";
-import { entriesOf, isObject, mapSchemas } from "../schema/subschemas";
+import { entriesOf, isObject, mapSchemas } from "../grammar/subschemas";
 
 /** Templates take each property's schema for an object, so `true` and `false` are written as the objects that equal them. */
 export function forTemplate(schema: JsonObject): JsonObject {

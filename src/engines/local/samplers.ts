@@ -3,12 +3,11 @@ import { ENTRY_BYTES } from "../../core/lru";
 import { Memo } from "../../core/memo";
 import { Serials } from "../../core/serial";
 import { untilAborted } from "../../core/signals";
+import { linkSchemas } from "../../grammar/link";
 import type { ReplyFormat } from "../../llama/chat-template";
-import { toMatcherDialect } from "../../llama/gbnf";
 import type { Model } from "../../llama/model";
 import { Sampler, type SamplerSettings } from "../../llama/sampler";
 import { scopeOf } from "../../prompt/prompt";
-import { linkSchemas } from "../../schema/link";
 
 const MEMO_BYTES = 16 * 2 ** 20;
 
@@ -48,8 +47,7 @@ export class Samplers {
     const key = `${scopeOf(request)} ${source}`;
     const known = this.#linked.get(key, request.claim);
     if (known) return known;
-    const { own, schemas } = await linkSchemas(source, signal);
-    const grammar = `${toMatcherDialect(own, () => undefined)}\n${schemas}`;
+    const grammar = await linkSchemas(source, signal);
     this.#linked.add(key, grammar, 2 * (key.length + grammar.length) + ENTRY_BYTES, request.claim);
     return grammar;
   }

@@ -1,8 +1,8 @@
 import { expectObject, invalid } from "../../core/checks";
 import { KvchatError, rethrowAs } from "../../core/errors";
 import { frozenJson, type JsonObject } from "../../core/json";
-import { whyUnsatisfiable } from "../../schema/contradictions";
-import { SchemaDocument } from "../../schema/validation";
+import { whyUnsatisfiable } from "../../grammar/contradictions";
+import { SchemaDocument } from "../../grammar/validation";
 
 type Outcome<Output> =
   | { readonly value: Output; readonly issues?: undefined }

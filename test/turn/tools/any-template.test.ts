@@ -2,25 +2,35 @@ import { expect, test } from "vitest";
 import { Conversation, tool } from "../../../src";
 import { tinyEngine, watchDecodes } from "../../support/engines";
 import { CALL, scriptedModel } from "../../support/scripted-model";
-import { modelFor, templates } from "../../support/templates";
+import { modelFor, templateNamed, templates } from "../../support/templates";
 
 const parameters = { type: "object", properties: { city: { type: "string" } } };
 const tools = ["weather", "time"].map((name) => tool({ name, description: "Looks it up", parameters }));
 
-/** Their calls begin with a recipient, as their other messages do, so there is no opening to force. */
-const NO_OPENING = /gpt-oss|llm-jp|muse|functionary-medium-v3.2/;
+/** Their reasoning is a message of its own, which a random model never ends. */
+const REASONS_APART = /gpt-oss|llm-jp|muse/;
 
-/** llama.cpp's grammar or parser wants exactly the white space that a trained model puts after its reasoning. */
-const NEEDS_TRAINING = /Apriel-1.6|Kimi-K3/;
+test.each([
+  ["openai-gpt-oss-120b", "<|channel|>analysis<|message|>", "<|channel|>commentary<|message|>"],
+  ["llm-jp-llm-jp-4.1-8b-thinking", "<|channel|>analysis<|message|>", "<|channel|>commentary<|message|>"],
+  ["muse-glimmer", " to=self<|message|>", " to=user<|message|>"],
+  ["muse-spark", " to=self<|message|>", " to=user<|message|>"],
+])("in %s, reasoning may come before a required call, and prose may not", async (name, reasoning, prose) => {
+  const engine = await tinyEngine({ contextSize: 4096 }, modelFor(templateNamed(name)).options);
+  const send = (prefix) =>
+    new Conversation(engine, { tools }).send("Hello", { toolChoice: "required", maxTokens: 1, prefix });
+  expect((await send(`${reasoning}Hm`)).stopReason).toBe("maxTokens");
+  await expect(send(`${prose}Hm`)).rejects.toThrow("The grammar does not allow");
+});
 
-test.each(templates.filter(({ name }) => !NO_OPENING.test(name) && !NEEDS_TRAINING.test(name)))(
+test.each(templates.filter(({ name }) => !REASONS_APART.test(name)))(
   "a model that would rather babble makes a required call at once in $name",
   async ({ source }) => {
     const engine = await tinyEngine({ contextSize: 4096 }, modelFor(source).options);
     const watch = watchDecodes();
     // Closes any id at once, and leaves out optional white space.
     const logitBias = Object.fromEntries(
-      Object.entries({ '"': 20, " ": -20, "\n": -20, "\n\n": -20 }).map(([text, bias]) => [
+      Object.entries({ '"': 20, " ": -20, " <": -20, "\n": -20, "\n\n": -20 }).map(([text, bias]) => [
         engine.tokenizer.encode(text)[0],
         bias,
       ]),

@@ -98,11 +98,3 @@ test.each([
   expect(reply.text).toMatch(/^\{\s*("|$)/);
   expect((await chat.send("go", { ...options, toolChoice: "required" })).stopReason).toBe("maxTokens");
 });
-
-test("a repetition whose bounds cross is refused", async () => {
-  const chat = new Conversation(await tinyEngine());
-  await expect(chat.send("go", { grammar: "root ::= [a-z]{5,2}" })).rejects.toEqual(
-    failsWith("INVALID_ARGUMENT", /\{5,2\}/),
-  );
-  expect((await chat.send("go", { grammar: 'root ::= "{5,2}"' })).text).toBe("{5,2}");
-});

@@ -1,4 +1,5 @@
 // A grammar as a graph of rules, and its text in the dialect that XGrammar reads.
+import { KvchatError } from "../core/errors";
 
 /** A string is grammar text that names no rule. */
 export type Term = string | Rule | { readonly repeated: Rule; readonly least: number; readonly most: number };
@@ -10,6 +11,8 @@ export class Rule {
 
 /** A longer repetition outlasts any reply. */
 const ENDLESS = 2 ** 24;
+/** XGrammar follows a long repetition in over a hundred ways at once, so it is counted in blocks of this size. */
+const BLOCK = 32;
 
 export const SPACE: Rule = new Rule([[], ['" "'], ['"\\n"{1,2} [ \\t]{0,20}']]);
 
@@ -27,9 +30,22 @@ export function characterClass(ranges: readonly { min: number; max: number }[]):
   return `[${ranges.map(({ min, max }) => (min === max ? escaped(min) : `${escaped(min)}-${escaped(max)}`)).join("")}]`;
 }
 
-export function repeat(repeated: Rule, least: number, most: number): Rule {
-  const some = most >= Math.max(1, least) && least <= ENDLESS ? [[{ repeated, least: Math.max(1, least), most }]] : [];
-  return new Rule(least <= 0 && most >= 0 ? [[], ...some] : some);
+export function repeat(repeated: Rule, fewest: number, greatest: number): Rule {
+  const [least, most] = [Math.min(Math.max(0, fewest), ENDLESS), greatest > ENDLESS ? Infinity : greatest];
+  if (least > most) return new Rule();
+  if (least <= BLOCK && (most <= BLOCK || most === Infinity))
+    return new Rule([
+      ...(least === 0 ? [[]] : []),
+      ...(most > 0 ? [[{ repeated, least: Math.max(1, least), most }]] : []),
+    ]);
+  const block = repeat(repeated, BLOCK, BLOCK);
+  const blocks = (count: number): Rule => repeat(block, count, count);
+  const [whole, rest] = [Math.floor((least || most) / BLOCK), (least || most) % BLOCK];
+  if (least > 0) return new Rule([[blocks(whole), repeat(repeated, rest, rest), repeat(repeated, 0, most - least)]]);
+  return new Rule([
+    [repeat(block, 0, whole - 1), repeat(repeated, 0, BLOCK - 1)],
+    [blocks(whole), repeat(repeated, 0, rest)],
+  ]);
 }
 
 /** One of many texts, each with what follows it. They share their beginnings, so matching does not try them all. */
@@ -72,26 +88,22 @@ export function productive(roots: readonly Rule[]): Set<Rule> {
   return found;
 }
 
-/** Names rules as they are asked for, and prints them without the alternatives that could never be finished. */
-export class RulePrinter {
-  readonly #names = new Map<Rule, string>();
-
-  nameOf(rule: Rule): string {
-    if (!this.#names.has(rule)) this.#names.set(rule, `kvchat_${this.#names.size}`);
-    return this.#names.get(rule) ?? "";
-  }
-
-  *lines(): Generator<string> {
-    const alive = productive([...this.#names.keys()]);
-    for (const [rule, name] of this.#names) {
-      const kept = rule.alternatives.filter((terms) => rulesIn(terms).every((each) => alive.has(each)));
-      yield `${name} ::= ${kept.map((terms) => terms.map((term) => this.#textOf(term)).join(" ") || '""').join(" | ")}`;
-    }
-  }
-
-  #textOf(term: Term): string {
+/** A line for each rule, without the alternatives that could never be finished. */
+export function* printRules(root: Rule): Generator<string> {
+  const alive = productive([root]);
+  if (!alive.has(root)) throw new KvchatError("INVALID_ARGUMENT", "No text can match the grammar");
+  // XGrammar gives the root no shortcut for recursion, so it only names the real one.
+  yield "root ::= r0";
+  const names = new Map([[root, "r0"]]);
+  const textOf = (term: Term): string => {
     if (typeof term === "string") return term;
-    if (term instanceof Rule) return this.nameOf(term);
-    return `${this.nameOf(term.repeated)}{${term.least},${term.most > ENDLESS ? "" : term.most}}`;
+    if (!(term instanceof Rule))
+      return `${textOf(term.repeated)}{${term.least},${term.most < Infinity ? term.most : ""}}`;
+    if (!names.has(term)) names.set(term, `r${names.size}`);
+    return names.get(term) ?? "";
+  };
+  for (const [rule, name] of names) {
+    const kept = rule.alternatives.filter((terms) => rulesIn(terms).every((each) => alive.has(each)));
+    yield `${name} ::= ${kept.map((terms) => terms.map(textOf).join(" ") || '""').join(" | ")}`;
   }
 }

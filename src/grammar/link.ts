@@ -4,7 +4,8 @@ import type { Json, JsonObject } from "../core/json";
 import { READINGS } from "./choices";
 import { type ScalarRules, SchemaCompiler } from "./compiler";
 import { attempt, Effort } from "./effort";
-import { productive, type Rule, RulePrinter } from "./rules";
+import { compileGbnf } from "./gbnf";
+import { productive, type Rule } from "./rules";
 import { asSchema, type Subschema } from "./subschemas";
 import { SchemaDocument } from "./validation";
 
@@ -13,8 +14,8 @@ const PLACEHOLDER = /^(\S+) ::= @schema (\d+) ([^\n]*)$/;
 /** For one try at one schema, and for all of a grammar. A step takes some microseconds. */
 const STEPS = { schema: 600_000, grammar: 2_000_000 };
 
-/** Gives the rules that the template wrote itself, and those for its schemas. */
-export async function linkSchemas(grammar: string, signal?: AbortSignal): Promise<{ own: string; schemas: string }> {
+/** Gives the whole grammar, as the matcher reads it. */
+export async function linkSchemas(grammar: string, signal?: AbortSignal): Promise<string> {
   const own: string[] = [];
   const texts = new Map<string, string>();
   const places = new Map<string, { name: string; pointer: string }[]>();
@@ -26,7 +27,7 @@ export async function linkSchemas(grammar: string, signal?: AbortSignal): Promis
     else (places.get(id) ?? places.set(id, []).get(id))?.push({ name, pointer: JSON.parse(pointer) });
   }
 
-  const [effort, printer, scalars] = [new Effort(STEPS.grammar, signal), new RulePrinter(), new Map()];
+  const [effort, given, scalars] = [new Effort(STEPS.grammar, signal), new Map<string, Rule>(), new Map()];
   for (const [id, wanted] of places) {
     const document = new SchemaDocument(JSON.parse(texts.get(id) ?? "{}"));
     const rules = await rulesFor(
@@ -35,13 +36,13 @@ export async function linkSchemas(grammar: string, signal?: AbortSignal): Promis
       effort,
       scalars,
     );
-    for (const [index, rule] of rules.entries()) own.push(`${wanted[index]?.name} ::= ${printer.nameOf(rule)}`);
+    for (const [index, rule] of rules.entries()) given.set(wanted[index]?.name ?? "", rule);
   }
   const lines: string[] = [];
-  for (const line of printer.lines()) {
+  for (const line of compileGbnf(own.join("\n"), () => undefined, given)) {
     if (lines.push(line) % 64 === 0) await effort.rest();
   }
-  return { own: own.join("\n"), schemas: lines.join("\n") };
+  return lines.join("\n");
 }
 
 async function rulesFor(

@@ -5,9 +5,8 @@ import { z } from "zod";
 import { Conversation } from "../../src";
 import { readOptions } from "../../src/core/checks";
 import { samplingOptions } from "../../src/core/generation-options";
+import { linkSchemas } from "../../src/grammar/link";
 import { Sampler } from "../../src/llama";
-import { toMatcherDialect } from "../../src/llama/gbnf";
-import { linkSchemas } from "../../src/schema/link";
 import pydantic from "../fixtures/pydantic-schemas.json";
 import { failsWith, tinyContext, tinyEngine } from "../support/engines";
 import { randomSchemas } from "../support/random-schemas";
@@ -34,12 +33,8 @@ async function matchers() {
   const { model } = await tinyContext();
   return async (schema) => {
     const lines = ['root ::= value "!"', `d ::= @document 0 ${JSON.stringify(schema)}`, 'value ::= @schema 0 "#"'];
-    const { own, schemas } = await linkSchemas(lines.join("\n"));
-    const built = await Sampler.from(
-      model,
-      readOptions(samplingOptions, {}, ""),
-      `${toMatcherDialect(own, () => undefined)}\n${schemas}`,
-    );
+    const grammar = await linkSchemas(lines.join("\n"));
+    const built = await Sampler.from(model, readOptions(samplingOptions, {}, ""), grammar);
     return (text) => built.forcedAfter(`${text}!`) !== undefined;
   };
 }
