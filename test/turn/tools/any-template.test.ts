@@ -30,7 +30,7 @@ test.each(templates.filter(({ name }) => !REASONS_APART.test(name)))(
     const watch = watchDecodes();
     // Closes any id at once, and leaves out optional white space.
     const logitBias = Object.fromEntries(
-      Object.entries({ '"': 20, " ": -20, " <": -20, "\n": -20, "\n\n": -20 }).map(([text, bias]) => [
+      Object.entries({ '"': 20, " ": -20, " <": -1, "\n": -20, "\n\n": -20 }).map(([text, bias]) => [
         engine.tokenizer.encode(text)[0],
         bias,
       ]),
