@@ -6,7 +6,6 @@
 #include <climits>
 #include <cmath>
 
-
 namespace kvchat {
 namespace {
 
@@ -22,8 +21,11 @@ llama_tokens tokensOf(const llama_vocab* vocab, const std::string& text) {
 bool opensReasoning(const common_chat_params& params) {
   const std::string& header = params.generation_prompt;
   const size_t start = header.rfind(params.thinking_start_tag);
-  const auto isClosedBy = [&](const std::string& tag) { return header.find(tag, start) != std::string::npos; };
-  return start != std::string::npos && std::none_of(params.thinking_end_tags.begin(), params.thinking_end_tags.end(), isClosedBy);
+  const auto isClosedBy = [&](const std::string& tag) {
+    return header.find(tag, start) != std::string::npos;
+  };
+  return start != std::string::npos &&
+         std::none_of(params.thinking_end_tags.begin(), params.thinking_end_tags.end(), isClosedBy);
 }
 
 }  // namespace
@@ -52,7 +54,8 @@ Constraint::Constraint(const Model& model, const Rules& rules)
   if (params.generation_prompt.empty() || (!matcher_ && !budget_)) return;
   const std::string& header = params.generation_prompt;
   if (budget_ && opensReasoning(params)) {
-    for (const llama_token token : tokensOf(vocab, params.thinking_start_tag)) llama_sampler_accept(budget_.get(), token);
+    for (const llama_token token : tokensOf(vocab, params.thinking_start_tag))
+      llama_sampler_accept(budget_.get(), token);
   }
   if (matcher_ && !lazy_ && format->grammarCoversHeader) matcher_->accept(header);
 }

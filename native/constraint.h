@@ -16,7 +16,7 @@ namespace kvchat {
 
 struct Rules {
   std::string grammar;
-  std::shared_ptr<ReplyFormat> format;  // The reasoning tags, and when the grammar begins to apply.
+  std::shared_ptr<ReplyFormat> format;        // The reasoning tags, and when the grammar begins to apply.
   std::shared_ptr<ReplyFormat> genericCalls;  // For a template that has no calls of its own.
   std::string opening;                        // Apart from any reasoning, the reply must begin with this.
   int32_t reasoningBudget = -1;               // Negative for no limit.

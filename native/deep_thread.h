@@ -10,8 +10,8 @@
 
 namespace kvchat {
 
-// Templates and grammars are parsed by recursion, and a thread's default stack is 128 KB on musl and 512 KB on
-// macOS. On Windows, threads get the 8 MB that node.exe asks for.
+// Templates and grammars are parsed by recursion, and a thread's default stack is 128 KB on musl and 512 KB
+// on macOS. On Windows, threads get the 8 MB that node.exe asks for.
 #ifdef _WIN32
 using DeepThread = std::thread;
 #else

@@ -56,7 +56,8 @@ xgrammar::GrammarMatcher compile(const xgrammar::TokenizerInfo& tokens, const st
   int64_t allowance = kCompileWork;
   Meter meter(allowance);
   // Masks are made when first needed, since most replies need few. Nothing is cached between users.
-  xgrammar::GrammarCompiler compiler(tokens, /*max_threads=*/1, /*cache_enabled=*/false, /*max_memory_bytes=*/-1,
+  xgrammar::GrammarCompiler compiler(tokens, /*max_threads=*/1, /*cache_enabled=*/false,
+                                     /*max_memory_bytes=*/-1,
                                      /*enable_dynamic_compilation=*/true);
   return xgrammar::GrammarMatcher(compiler.CompileGrammar(grammar));
 }
@@ -84,7 +85,8 @@ Matcher::Matcher(const llama_vocab* vocab, GrammarVocabulary& vocabulary, const 
 void Matcher::apply(llama_token_data_array& candidates) {
   constexpr size_t kMostToTry = 2048;
   Meter meter(allowance_);
-  std::vector<int32_t> mask(candidates.size > kMostToTry ? xgrammar::GetBitmaskSize(llama_vocab_n_tokens(vocab_)) : 0);
+  std::vector<int32_t> mask(
+      candidates.size > kMostToTry ? xgrammar::GetBitmaskSize(llama_vocab_n_tokens(vocab_)) : 0);
   if (!mask.empty()) {
     int64_t shape = mask.size();
     DLTensor tensor = {mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &shape, nullptr, 0};

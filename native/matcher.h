@@ -12,7 +12,8 @@
 namespace kvchat {
 
 struct TooMuchWork : Failure {
-  TooMuchWork() : Failure("INVALID_ARGUMENT", "The grammar or schema is too large or too ambiguous to follow") {}
+  TooMuchWork()
+      : Failure("INVALID_ARGUMENT", "The grammar or schema is too large or too ambiguous to follow") {}
 };
 
 // A model's tokens as XGrammar needs them, worked out for its first grammar.

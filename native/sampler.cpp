@@ -174,7 +174,8 @@ llama_token Sampler::choose() {
 // Matching a grammar against every token takes milliseconds, so the likeliest are tried first.
 // Without a top-k, some dozens that fit stand for all the rest.
 llama_token Sampler::chooseAllowed(const float* logits) {
-  const size_t enough = (settings_.topK > 0 ? settings_.topK : 64) + 2 * (settings_.biases.size() + recent_.size());
+  const size_t enough =
+      (settings_.topK > 0 ? settings_.topK : 64) + 2 * (settings_.biases.size() + recent_.size());
   for (const size_t highest : {size_t{1024}, static_cast<size_t>(vocabularySize_)}) {
     gatherCandidates(logits, highest);
     llama_token_data_array array = {candidates_.data(), candidates_.size(), -1, false};

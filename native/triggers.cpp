@@ -4,7 +4,8 @@
 
 namespace kvchat {
 
-Triggers::Triggers(const llama_vocab* vocab, const std::vector<common_grammar_trigger>& triggers, bool maySpell)
+Triggers::Triggers(const llama_vocab* vocab, const std::vector<common_grammar_trigger>& triggers,
+                   bool maySpell)
     : vocab_(vocab) {
   for (const auto& trigger : triggers) {
     if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_TOKEN) tokens_.push_back(trigger.token);

@@ -9,6 +9,7 @@ const TESTS = [
   "test/llama/sampler",
   "test/llama/abuse",
   "test/llama/weights",
+  "test/grammar/gbnf",
   "test/kv/random-walk",
   "test/scheduler/speculation",
 ];
