@@ -32,6 +32,7 @@ export interface VocabularyInfo {
   separator: number;
   addsBos: boolean;
   addsEos: boolean;
+  addsSeparator: boolean;
   wordPiece: boolean;
 }
 
@@ -57,6 +58,9 @@ export interface ContextParameters extends Omit<ContextInfo, "canShift"> {
   maxOutputs: number;
   kvType: KvType;
   embeddings: boolean;
+  ranks: boolean;
+  /** Computes on the pool that all such contexts in the process share. */
+  sharesThreads: boolean;
 }
 
 export interface SamplerParameters {
@@ -142,6 +146,8 @@ export interface Addon {
   modelCancel(model: ModelHandle): void;
   modelTakeLog(model: ModelHandle): string;
   modelDescribe(model: ModelHandle): ModelInfo;
+  /** One on each line. */
+  modelTensorNames(model: ModelHandle, path: string): Promise<string>;
   modelRelease(model: ModelHandle): void;
 
   tokenizerDescribe(model: ModelHandle): VocabularyInfo;
@@ -173,7 +179,7 @@ export interface Addon {
 
   decode(context: ContextHandle, runs: NativeRun[], out: Int32Array): Promise<0 | 1 | 2>;
   logits(context: ContextHandle, row: number, out: Float32Array): void;
-  embed(context: ContextHandle, tokens: Int32Array, out: Float32Array): Promise<unknown>;
+  embed(context: ContextHandle, texts: readonly Int32Array[], out: Float32Array): Promise<unknown>;
 
   sequenceFirst(context: ContextHandle, sequence: number): number;
   sequenceLast(context: ContextHandle, sequence: number): number;

@@ -1,5 +1,6 @@
 #include "context.h"
 
+#include <map>
 #include <utility>
 
 #include "devices.h"
@@ -7,9 +8,18 @@
 namespace kvchat {
 namespace {
 
-void open(Context& context, llama_context_params params) {
+// Lives for as long as some context in the process uses it. Only `open` calls this, one at a time.
+std::shared_ptr<ThreadPool> commonPool(int size) {
+  static std::map<int, std::weak_ptr<ThreadPool>> pools;
+  auto pool = pools[size].lock();
+  if (!pool) pools[size] = pool = std::make_shared<ThreadPool>(size);
+  return pool;
+}
+
+void open(Context& context, llama_context_params params, bool sharesThreads) {
   Model& model = *context.model;
-  if (params.embeddings && model.metadata("pooling_type").empty())
+  context.ranks = params.pooling_type == LLAMA_POOLING_TYPE_RANK;
+  if (params.embeddings && !context.ranks && model.metadata("pooling_type").empty())
     params.pooling_type = LLAMA_POOLING_TYPE_MEAN;
   params.abort_callback_data = &context;
   params.abort_callback = [](void* data) {
@@ -30,7 +40,8 @@ void open(Context& context, llama_context_params params) {
                      !llama_model_is_hybrid(model.llama.get()) && params.type_k == GGML_TYPE_F16 &&
                      model.metadata("rope.scaling.type") != "yarn";
 
-  if (!context.threads) context.threads = std::make_shared<ThreadPool>(params.n_threads);
+  if (!context.threads)
+    context.threads = sharesThreads ? commonPool(params.n_threads) : std::make_shared<ThreadPool>(params.n_threads);
   llama_attach_threadpool(context.llama, context.threads->ggml, context.threads->ggml);
 }
 
@@ -41,11 +52,11 @@ Napi::Value create(const Call& call) {
   const auto params = readContextParams(call[1].As<Napi::Object>());
   const auto context = std::make_shared<Context>(call.Env(), model);
   if (!call[2].IsUndefined()) context->threads = unwrap<Context>(call[2])->threads;
-  const auto work = [context, params] {
+  const auto work = [context, params, sharesThreads = flag(call[1].As<Napi::Object>()["sharesThreads"])] {
     // llama.cpp may write to the model while it makes a context.
     static std::mutex creating;
     std::lock_guard lock(creating);
-    open(*context, params);
+    open(*context, params, sharesThreads);
     return 0;
   };
   return context->lane.run(call.Env(), {work, [context](Napi::Env env) { return wrap(env, context); }});
@@ -92,6 +103,7 @@ llama_context_params readContextParams(Napi::Object options) {
   params.n_threads = params.n_threads_batch = integer(options["threads"], "threads", 1, GGML_MAX_N_THREADS);
   params.type_k = params.type_v = text(options["kvType"]) == "q8_0" ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
   params.embeddings = flag(options["embeddings"]);
+  if (flag(options["ranks"])) params.pooling_type = LLAMA_POOLING_TYPE_RANK;
   params.kv_unified = true;
   params.swa_full = false;
   params.no_perf = true;

@@ -35,6 +35,7 @@ struct Context {
   std::shared_ptr<ThreadPool> threads;
   int32_t maxOutputs = 0;
   bool embeds = false;
+  bool ranks = false;
   bool canShift = false;
 
   bool busy = false;

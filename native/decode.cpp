@@ -118,26 +118,33 @@ Napi::Value logits(const Call& call) {
   return {};
 }
 
-// (context, tokens, out)
+// (context, texts' tokens, out): one vector for each text, or its score if the context ranks.
 Napi::Value embed(const Call& call) {
   const auto context = beginBatch(call[0]);
-  const llama_model* llama = context->model->llama.get();
   const auto pooling = llama_pooling_type(context->llama);
   require(context->embeds, "Create the context with embeddings: true");
-  require(pooling != LLAMA_POOLING_TYPE_NONE && pooling != LLAMA_POOLING_TYPE_RANK,
+  require(pooling != LLAMA_POOLING_TYPE_NONE && (pooling == LLAMA_POOLING_TYPE_RANK) == context->ranks,
           "The model does not pool its tokens into one embedding");
-  const int32_t last = addTokens(*context, 0, 0, context->model->tokens(call[1]));
+  size_t count = 0;
+  int32_t last = -1;
+  forEach(call[1], [&](Napi::Value tokens) {
+    require(count < llama_n_seq_max(context->llama), "Expected at most one text for each sequence");
+    last = addTokens(*context, count++, 0, context->model->tokens(tokens));
+  });
   for (int32_t index = 0; index <= last; ++index)
     llama_batch_ext_set_output_embd(context->batch, index, true);
   const auto out = span<float>(call[2]);
-  require(out.size == static_cast<size_t>(llama_model_n_embd_out(llama)), "Expected one float per dimension");
-  const auto work = [context, out] {
+  const size_t width = context->ranks ? 1 : llama_model_n_embd_out(context->model->llama.get());
+  require(count > 0 && out.size == count * width, "Expected one float per dimension");
+  const auto work = [context, out, count, width] {
     if (context->memory()) llama_memory_clear(context->memory(), false);
     const int32_t status =
         process(*context, context->memory() ? LLAMA_PROCESS_TYPE_DECODE : LLAMA_PROCESS_TYPE_ENCODE);
-    const float* pooled = status == 0 ? llama_get_embeddings_seq(context->llama, 0) : nullptr;
-    if (pooled == nullptr) throw Failure("ABORTED", "The embedding was interrupted");
-    std::copy_n(pooled, out.size, out.data);
+    for (size_t sequence = 0; sequence < count; ++sequence) {
+      const float* pooled = status == 0 ? llama_get_embeddings_seq(context->llama, sequence) : nullptr;
+      if (pooled == nullptr) throw Failure("ABORTED", "The embedding was interrupted");
+      std::copy_n(pooled, width, out.data + sequence * width);
+    }
     return 0;
   };
   return context->lane.run(call.Env(), {work, nullptr, pin(call[2])});

@@ -1,5 +1,7 @@
 #include "model.h"
 
+#include <ggml-cpp.h>
+
 #include <fit.h>
 
 #include <algorithm>
@@ -123,6 +125,19 @@ Napi::Value describe(const Call& call) {
   return info;
 }
 
+// (model, path of one of its files)
+Napi::Value tensorNames(const Call& call) {
+  const auto names = std::make_shared<std::string>();
+  const auto read = [names, path = text(call[1])] {
+    const gguf_context_ptr file(gguf_init_from_file(path.c_str(), {/*no_alloc=*/true, nullptr}));
+    for (int64_t i = 0; file && i < gguf_get_n_tensors(file.get()); ++i)
+      names->append(gguf_get_tensor_name(file.get(), i)).append("\n");
+    return 0;
+  };
+  const auto result = [names](Napi::Env env) { return Napi::String::New(env, *names); };
+  return unwrap<Model>(call[0])->lane.run(call.Env(), {read, result});
+}
+
 }  // namespace
 
 Span<llama_token> Model::tokens(Napi::Value value) const {
@@ -162,6 +177,7 @@ void defineModel(Napi::Object exports) {
   define(exports, "modelCancel", cancel);
   define(exports, "modelTakeLog", takeLog);
   define(exports, "modelDescribe", describe);
+  define(exports, "modelTensorNames", tensorNames);
   define(exports, "modelRelease", release<Model>);
 }
 

@@ -56,6 +56,7 @@ Napi::Value describe(const Call& call) {
   info["separator"] = llama_vocab_sep(vocab);
   info["addsBos"] = llama_vocab_get_add_bos(vocab);
   info["addsEos"] = llama_vocab_get_add_eos(vocab);
+  info["addsSeparator"] = llama_vocab_get_add_sep(vocab);
   info["wordPiece"] = llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_WPM;
   return info;
 }

@@ -12,7 +12,7 @@ const LAYERS = [
   ["prompt", "output"],
   ["kv", "kv/blobs"],
   ["scheduler"],
-  ["engines", "engines/local"],
+  ["engines", "engines/local", "encoders"],
   ["turn/tools", "turn/window", "turn", "turn/whole-history"],
   ["stores", "conversation"],
   ["protocols"],

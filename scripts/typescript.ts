@@ -1,4 +1,4 @@
-import { copyFileSync, rmSync } from "node:fs";
+import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { announce, packageFile, root, run } from "./shell";
 import { whenChanged } from "./stamp";
@@ -8,12 +8,14 @@ export function compileTypeScript(): void {
   whenChanged(join(root, "dist/source.stamp"), inputs, () => {
     announce("compiling TypeScript");
     rmSync(join(root, "dist"), { recursive: true, force: true });
-    const asModule = join(root, "src/adapters/langchain.mts");
-    copyFileSync(join(root, "src/adapters/langchain.ts"), asModule);
+    // These extend LangChain's classes, so they are built as modules too.
+    const twins = ["langchain", "langchain-encoders"].map((name) => join(root, "src/adapters", name));
+    for (const path of twins)
+      writeFileSync(`${path}.mts`, readFileSync(`${path}.ts`, "utf8").replace("-encoders.js", "-encoders.mjs"));
     try {
       run(process.execPath, [packageFile("typescript", "bin/tsc")]);
     } finally {
-      rmSync(asModule);
+      for (const path of twins) rmSync(`${path}.mts`);
     }
   });
 }

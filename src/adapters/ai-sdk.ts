@@ -3,10 +3,17 @@ import type { ToolCall } from "../core/calls";
 import { type Engine, expectEngine } from "../core/engine";
 import type { JsonObject } from "../core/json";
 import { toOpenAICall } from "../core/openai-shape";
+import type { Reply } from "../core/reply";
 import { finishReasonOf, fromOpenAITools, readOpenAIMessages } from "../protocols/messages";
-import type { Reply, ReplyResult } from "../turn/reply";
 import { resultText } from "../turn/tools/run-calls";
-import { type CompletionRequest, type CompletionSettings, complete } from "../turn/whole-history/complete";
+import {
+  type Completion,
+  type CompletionRequest,
+  type CompletionSettings,
+  complete,
+} from "../turn/whole-history/complete";
+
+export { type EncoderSettings, kvchatEmbedding, kvchatReranking } from "./ai-sdk-encoders";
 
 type Part = sdk.LanguageModelV3StreamPart;
 
@@ -52,10 +59,11 @@ export function kvchat(engine: Engine, settings: CompletionSettings = {}): sdk.L
   };
 }
 
-async function* streamParts(reply: Reply<unknown>, signal?: AbortSignal): AsyncGenerator<Part> {
+async function* streamParts(reply: Reply<unknown, Completion>, signal?: AbortSignal): AsyncGenerator<Part> {
   yield { type: "stream-start", warnings: [] };
   let open: "text" | "reasoning" | undefined;
   let block = 0;
+  const begun = new Set<string>();
   try {
     for await (const event of reply.events()) {
       if (open && open !== event.type) yield { type: `${open}-end`, id: String(block++) };
@@ -64,8 +72,12 @@ async function* streamParts(reply: Reply<unknown>, signal?: AbortSignal): AsyncG
         open = event.type;
         yield { type: `${open}-delta`, id: String(block), delta: event.text };
       } else {
+        const { id, name: toolName, arguments: delta } = event.call;
         open = undefined;
-        yield toCallPart(event.call);
+        if (!begun.has(id)) yield { type: "tool-input-start", id, toolName };
+        begun.add(id);
+        if (event.type === "toolCallDelta") yield { type: "tool-input-delta", id, delta };
+        else yield* [{ type: "tool-input-end", id } as const, toCallPart(event.call)];
       }
     }
   } catch (error) {
@@ -122,7 +134,7 @@ function toCallPart({ id, name, arguments: input }: ToolCall): sdk.LanguageModel
 
 type Outcome = Pick<sdk.LanguageModelV3GenerateResult, "usage" | "finishReason" | "providerMetadata">;
 
-function outcomeOf({ usage, stopReason, window }: ReplyResult<unknown>): Outcome {
+function outcomeOf({ usage, reasoningTokens: reasoning, stopReason, window }: Completion): Outcome {
   const { promptTokens: total, cachedTokens: cacheRead } = usage;
   const reason = finishReasonOf(stopReason);
   return {
@@ -130,7 +142,7 @@ function outcomeOf({ usage, stopReason, window }: ReplyResult<unknown>): Outcome
     providerMetadata: { kvchat: { omittedMessages: window.omitted } },
     usage: {
       inputTokens: { total, cacheRead, noCache: total - cacheRead, cacheWrite: undefined },
-      outputTokens: { total: usage.generatedTokens, text: undefined, reasoning: undefined },
+      outputTokens: { total: usage.generatedTokens, text: usage.generatedTokens - reasoning, reasoning },
     },
   };
 }

@@ -1,6 +1,7 @@
 // This file is built twice, as CommonJS and as a module, so that it extends the same copy of LangChain's
 // classes as the application. Hence the ".js" in its imports.
 
+import { randomUUID } from "node:crypto";
 import type { CallbackManagerForLLMRun } from "@langchain/core/callbacks/manager";
 import { BaseListChatMessageHistory } from "@langchain/core/chat_history";
 import type { BaseLanguageModelInput, StructuredOutputMethodOptions } from "@langchain/core/language_models/base";
@@ -32,16 +33,17 @@ import { hasCode } from "../core/errors.js";
 import type { JsonObject } from "../core/json.js";
 import type { Message, MessageInput } from "../core/messages.js";
 import { finishReasonOf, fromOpenAIToolChoice, fromOpenAITools, readOpenAIMessages } from "../protocols/messages.js";
+import { replyOptions } from "../turn/reply-options.js";
 import { compileSchema, parseValue, type Schema } from "../turn/tools/schema.js";
 import { type Completion, type CompletionSettings, complete } from "../turn/whole-history/complete.js";
-import type { WindowPolicy } from "../turn/window/policy.js";
 
-export interface ChatKvchatFields extends BaseChatModelParams {
+export { KvchatEmbeddings, KvchatRerank } from "./langchain-encoders.js";
+
+/** `owner`, `window`, `temperature`, `maxTokens` and the other settings are defaults for every call. */
+export interface ChatKvchatFields extends BaseChatModelParams, CompletionSettings {
   engine: Engine;
-  /** Defaults for every call: `owner`, `temperature`, `maxTokens` and so on. */
+  /** The same settings, as one object. */
   settings?: CompletionSettings;
-  /** Leaves out old messages when the history is too long. Default: an error. */
-  window?: WindowPolicy;
 }
 
 export interface ChatKvchatCallOptions extends BaseChatModelCallOptions {
@@ -50,6 +52,8 @@ export interface ChatKvchatCallOptions extends BaseChatModelCallOptions {
   owner?: string;
   schema?: JsonObject;
   settings?: Omit<CompletionSettings, "owner">;
+  /** A schema as OpenAI takes it, which is how an agent's `providerStrategy` sends one. */
+  response_format?: { type: string; json_schema?: { schema?: JsonObject } };
 }
 
 // biome-ignore lint/suspicious/noExplicitAny: LangChain's own signature.
@@ -61,6 +65,8 @@ type Structured<Output> = Runnable<BaseLanguageModelInput, Output>;
 const MAX_ATTEMPTS = 100;
 /** A symbol, so that it stays out of the keys of LangChain's cache of replies. */
 const SESSION = Symbol("session");
+const SETTINGS = new Set([...Object.keys(replyOptions), "owner", "window", "parallelCalls"]);
+const identities = new WeakMap<object, string>();
 const ROLES: Record<string, string> = { human: "user", ai: "assistant" };
 
 /**
@@ -73,10 +79,18 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
   readonly #engine: Engine;
   readonly #settings: CompletionSettings;
 
-  constructor({ engine, settings, window, ...params }: ChatKvchatFields) {
-    super(params);
+  constructor({ engine, settings, ...fields }: ChatKvchatFields) {
+    const part = (isOurs: boolean): object =>
+      Object.fromEntries(Object.entries(fields).filter(([name]) => SETTINGS.has(name) === isOurs));
+    super(part(false));
     this.#engine = expectEngine(engine);
-    this.#settings = { window, ...settings };
+    this.#settings = { ...part(true), ...settings };
+  }
+
+  /** LangChain's cache of replies is keyed by these. */
+  override _identifyingParams(): Fields {
+    const { window, ...settings } = this.#settings;
+    return { engine: identityOf(this.#engine), window: window && identityOf(window), settings };
   }
 
   _llmType(): string {
@@ -141,7 +155,7 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
       ...(owner !== undefined && { owner }),
       // Clearing the history of this name then erases what the call leaves in the caches.
       claim: typeof session === "string" ? claimFor(owner, [holderOf(owner, session)]) : undefined,
-      schema: options.schema,
+      schema: options.schema ?? schemaOf(options.response_format),
       ...(options.stop && { stop: options.stop }),
       messages: toInputs(messages),
       tools: fromOpenAITools(options.tools?.map((each) => convertToOpenAITool(each))),
@@ -151,6 +165,10 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
     reply.catch(markOverflow);
     let index = 0;
     for await (const event of reply.events()) {
+      // LangChain would mend the JSON of a call that was cut off, and run it. So calls come whole.
+      if (event.type === "toolCallDelta") continue;
+      // The text is block 0.
+      if (event.type === "text") index ||= 1;
       const text = event.type === "text" ? event.text : "";
       const call = event.type === "toolCall" ? event.call : undefined;
       const message = new AIMessageChunk({
@@ -222,6 +240,16 @@ export class KvchatMessageHistory extends BaseListChatMessageHistory {
   }
 }
 
+function identityOf(object: object): string {
+  const identity = identities.get(object) ?? randomUUID();
+  identities.set(object, identity);
+  return identity;
+}
+
+function schemaOf(format: ChatKvchatCallOptions["response_format"]): JsonObject | undefined {
+  return format && format.type !== "text" ? (format.json_schema?.schema ?? { type: "object" }) : undefined;
+}
+
 function toInputs(messages: BaseMessage[]): MessageInput[] {
   const shaped = messages.map((message) => {
     const { tool_calls: calls, tool_call_id, role } = message as Partial<AIMessage> & Fields;
@@ -260,7 +288,7 @@ function markOverflow(error: unknown): void {
     Object.assign(error as Error, { [Symbol.for("langchain.error.context-overflow")]: true });
 }
 
-function closingChunk({ usage, stopReason, window }: Completion): ChatGenerationChunk {
+function closingChunk({ usage, reasoningTokens, stopReason, window }: Completion): ChatGenerationChunk {
   const { promptTokens, generatedTokens, cachedTokens } = usage;
   const message = new AIMessageChunk({
     content: "",
@@ -270,6 +298,7 @@ function closingChunk({ usage, stopReason, window }: Completion): ChatGeneration
       output_tokens: generatedTokens,
       total_tokens: promptTokens + generatedTokens,
       input_token_details: { cache_read: cachedTokens },
+      output_token_details: { reasoning: reasoningTokens },
     },
   });
   return new ChatGenerationChunk({ text: "", message });

@@ -3,9 +3,9 @@ import type { Behaviour } from "../conversation/behaviour";
 import { Conversation } from "../conversation/conversation";
 import { hasCode } from "../core/errors";
 import type { GenerationOptions } from "../core/generation-options";
+import type { Reply, ReplyResult } from "../core/reply";
 import type { LocalEngine } from "../engines/local/local-engine";
 import type { Store } from "../stores/store";
-import type { Reply, ReplyResult } from "../turn/reply";
 import { dim, note, printable } from "./terminal";
 
 export interface SessionSettings {

@@ -50,7 +50,15 @@ export interface PromptRequest extends Home {
   readonly shiftGroup?: string;
 }
 
-export interface GenerationHooks {
+/** What a server wants to know of a request's way, besides its reply. */
+export interface Watcher {
+  /** The request fits and has its place in the queue, so it can no longer be refused. */
+  onAccepted?(promptTokens: number): void;
+  /** The cache lacked what an earlier turn would have left. `position` counts the tokens that it had. */
+  onMiss?(miss: { position: number; isInHead: boolean }): void;
+}
+
+export interface GenerationHooks extends Watcher {
   onEvent?(event: ReplyEvent): void;
   /** Asked when the reply has filled the window: a shorter prompt to go on with, if there is one. */
   shorten?(replyTokens: number): Promise<PromptRequest | undefined>;

@@ -10,8 +10,9 @@ export interface TokenLogprob {
 export type CallDelta = ToolCall;
 
 export type ReplyEvent =
-  | { type: "text"; text: string }
-  | { type: "reasoning"; text: string }
+  /** With the option `logprobs`, these two have those of the tokens since the last such event. */
+  | { type: "text"; text: string; logprobs?: TokenLogprob[] }
+  | { type: "reasoning"; text: string; logprobs?: TokenLogprob[] }
   | { type: "toolCallDelta"; call: CallDelta }
   | { type: "toolCall"; call: ToolCall }
   | { type: "toolResult"; call: ToolCall; content: string; isError: boolean };
@@ -34,6 +35,7 @@ export interface Generation {
   toolCalls?: readonly ToolCall[];
   logprobs?: TokenLogprob[];
   stopReason: StopReason;
+  stopString?: string;
   usage: Usage;
   tokenIds?: readonly number[];
   /** `performance.now()` at the first and last token; absent when there was none. */

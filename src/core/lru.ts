@@ -6,7 +6,7 @@ export class Lru<Key, Value> {
   readonly #entries = new Map<Key, { value: Value; bytes: number }>();
   bytes = 0;
 
-  constructor(readonly budget: number) {}
+  constructor(public budget: number) {}
 
   get(key: Key): Value | undefined {
     const entry = this.#entries.get(key);

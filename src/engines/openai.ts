@@ -75,6 +75,9 @@ function estimateTokens(text: string): number {
 }
 
 class OpenAIEngine extends StatelessEngine {
+  /** Endpoints name it differently, and some refuse any other name. Until one has sent reasoning, it is sent none. */
+  #reasoningField: "reasoning" | "reasoning_content" | undefined;
+
   constructor(
     private readonly client: OpenAIClient,
     private readonly model: string,
@@ -87,7 +90,10 @@ class OpenAIEngine extends StatelessEngine {
   protected async reply(request: PromptRequest, options: Abortable, { onEvent }: GenerationHooks): Promise<Generation> {
     const { signal } = options;
     const streaming = { stream: true, stream_options: { include_usage: true } };
-    const body = { model: this.model, ...streaming, ...promptFields(request), ...optionFields(options) };
+    const messages = toOpenAIMessages(request).map(({ reasoning_content: reasoning, ...message }) =>
+      reasoning && this.#reasoningField ? { ...message, [this.#reasoningField]: reasoning } : message,
+    );
+    const body = { model: this.model, ...streaming, messages, ...promptFields(request), ...optionFields(options) };
     const generation: Generation = { text: "", stopReason: "aborted", usage: emptyUsage() };
     const calls: { id: string; name: string; arguments: string }[] = [];
     const logprobs: TokenLogprob[] = [];
@@ -97,6 +103,7 @@ class OpenAIEngine extends StatelessEngine {
       for await (const { choices, usage } of stream) {
         const { delta = {}, logprobs: chances, finish_reason } = choices[0] ?? {};
         const parts = { reasoning: delta.reasoning_content ?? delta.reasoning, text: delta.content };
+        if (parts.reasoning) this.#reasoningField = delta.reasoning_content ? "reasoning_content" : "reasoning";
         if (parts.reasoning || parts.text || delta.tool_calls) generation.lastTokenAt = performance.now();
         generation.firstTokenAt ??= generation.lastTokenAt;
         for (const type of ["reasoning", "text"] as const) {
@@ -135,7 +142,6 @@ function promptFields(request: PromptRequest): JsonObject {
   const { tools = [], toolChoice, schema, reasoning, templateVariables, parallelCalls } = request;
   const choice = typeof toolChoice === "object" ? { type: "function", function: toolChoice } : toolChoice;
   return {
-    messages: toOpenAIMessages(request),
     ...(tools.length > 0 && {
       tools: tools.map(toOpenAITool),
       tool_choice: choice,

@@ -14,7 +14,9 @@ export interface RecordedRequest extends PromptRequest {
 }
 
 type Canned =
-  string | Error | { text?: string; reasoning?: string; toolCalls?: { name: string; arguments?: JsonObject }[] };
+  | string
+  | Error
+  | { text?: string; reasoning?: string; toolCalls?: { name: string; arguments?: JsonObject | string }[] };
 /** An error is thrown; a function is asked when its turn comes. */
 export type ScriptedReply = Canned | ((request: RecordedRequest) => Canned | Promise<Canned>);
 
@@ -66,12 +68,12 @@ export class ScriptedEngine extends StatelessEngine {
       generation.lastTokenAt = performance.now();
       generation.firstTokenAt ??= generation.lastTokenAt;
       write(type, type === "text" ? stops.push(word) : word);
-      if (stops.stopped) return { ...generation, stopReason: "stopString" };
+      if (stops.stopped) return { ...generation, stopReason: "stopString", stopString: stops.found };
     }
     write("text", stops.flush());
     if (toolCalls.length === 0 || generation.stopReason !== "end") return generation;
     const calls = toolCalls.map(({ name, arguments: given = {} }) =>
-      readToolCall({ id: newCallId(), name, arguments: JSON.stringify(given) }),
+      readToolCall({ id: newCallId(), name, arguments: typeof given === "string" ? given : JSON.stringify(given) }),
     );
     for (const call of calls) onEvent?.({ type: "toolCall", call });
     return { ...generation, toolCalls: calls, stopReason: "toolCalls" };

@@ -44,8 +44,17 @@ export class RamTier {
   readonly #recency: Lru<Node | Checkpoint, () => void>;
   #holds = 0;
 
-  constructor(readonly budget: number) {
+  constructor(budget: number) {
     this.#recency = new Lru(budget);
+  }
+
+  get budget(): number {
+    return this.#recency.budget;
+  }
+
+  set budget(bytes: number) {
+    this.#recency.budget = bytes;
+    if (this.#holds === 0) this.#recency.trim((unlink) => unlink());
   }
 
   get bytes(): number {

@@ -12,9 +12,11 @@ import type { Reasoning } from "../core/template-options";
 import { EFFORTS, isReasoningOff } from "../core/template-options";
 import type { Model } from "./model";
 
-export interface ReplyFormat extends NativeFormat {
+export interface ReplyFormat extends Omit<NativeFormat, "handle"> {
+  /** Absent where there is no template, and so nothing to parse. */
+  handle?: NativeFormat["handle"];
   /** Reads the calls out of the reply's text, if the template has none of its own. */
-  genericCalls?: NativeFormat;
+  genericCalls?: ReplyFormat;
   /** How a call begins, if there is only one way. */
   callOpening?: string;
 }
@@ -154,7 +156,7 @@ function explainParseFailure(cause: Error): never {
 /** Splits a reply's text as its template says. Undefined if the text does not have the template's form. */
 export function parseReply({ handle }: ReplyFormat, text: string, isPartial: boolean): OpenAIMessage | undefined {
   try {
-    return JSON.parse(addon().parseReply(handle, text, isPartial));
+    return handle && JSON.parse(addon().parseReply(handle, text, isPartial));
   } catch {
     return undefined;
   }

@@ -4,7 +4,7 @@ import { defaultThreads } from "./threads";
 
 /** An engine takes these too. */
 export const computeOptions = {
-  /** Default: the physical cores that this process may use. */
+  /** Default: the physical cores that this process may use, in one pool on which all its models take turns. */
   threads: optional(is.integer(1, 512)),
   /** `"q8_0"` halves the cache at a small loss of precision. Default `"f16"`. */
   kvType: optional(is.oneOf(["f16", "q8_0"]), "f16"),
@@ -22,11 +22,14 @@ const contextOptions = {
   ...computeOptions,
   /** Makes the context serve `embed` instead of `decode`. */
   embeddings: optional(is.boolean, false),
+  /** Like `embeddings`, for a reranker: each vector is one score. */
+  ranks: optional(is.boolean, false),
 };
 export interface ContextOptions extends Options<typeof contextOptions> {}
 
 export function readContextOptions(options: ContextOptions): ContextParameters {
   const read = readOptions(contextOptions, options, "the context options");
   const { size, sequences, batchSize = Math.min(size, 512), maxOutputs = sequences, threads = defaultThreads() } = read;
-  return { ...read, batchSize, maxOutputs, threads, ...(read.embeddings && { sequences: 1, maxOutputs: batchSize }) };
+  const embedding = (read.embeddings || read.ranks) && { embeddings: true, maxOutputs: batchSize };
+  return { ...read, batchSize, maxOutputs, threads, sharesThreads: read.threads === undefined, ...embedding };
 }

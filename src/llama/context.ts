@@ -68,7 +68,7 @@ export class Context implements AsyncDisposable {
           cause,
         });
       });
-    return new Context(native, vocabularySize, model.info.embeddingSize);
+    return new Context(native, vocabularySize, parameters.ranks ? 1 : model.info.embeddingSize);
   }
 
   /** Evaluates all runs as one batch and samples from it, off the event loop. */
@@ -96,9 +96,19 @@ export class Context implements AsyncDisposable {
 
   /** One vector for the tokens, pooled as the model says, or by their mean. It is not normalised. */
   async embed(tokens: Int32Array): Promise<Float32Array> {
-    const out = new Float32Array(this.#sizes.embedding);
-    await addon().embed(this.handle, expectTokens(tokens), out);
-    return out;
+    const [vector = new Float32Array()] = await this.embedAll([tokens]);
+    return vector;
+  }
+
+  /** The same for several texts in one batch, which takes a sequence for each. */
+  async embedAll(texts: readonly Int32Array[]): Promise<Float32Array[]> {
+    const inputs = Array.from(expectArray(texts, "the texts' tokens", this.info.sequences), (each) =>
+      expectTokens(each),
+    );
+    const size = this.#sizes.embedding;
+    const out = new Float32Array(size * inputs.length);
+    await addon().embed(this.handle, inputs, out);
+    return inputs.map((_, index) => out.slice(index * size, (index + 1) * size));
   }
 
   /** The position that the sequence's next token will take. */

@@ -1,3 +1,4 @@
+import { basename } from "node:path";
 import type { MemoryKind, ModelHandle, ModelInfo } from "../../binding/addon";
 import { addon } from "../../binding/load";
 import { expectOneOf, expectString, is, type Options, optional, readOptions } from "../core/checks";
@@ -104,6 +105,18 @@ export class Model implements AsyncDisposable {
     } finally {
       stopListening();
     }
+  }
+
+  /** The name of its repository, or else of its file. */
+  get name(): string {
+    const path = this.shards[0] ?? "";
+    return /models--([^/\\]+)/.exec(path)?.[1]?.replace("--", "/") ?? basename(path, ".gguf");
+  }
+
+  /** @internal */
+  async tensorNames(): Promise<string[]> {
+    const lists = await Promise.all(this.shards.map((path) => addon().modelTensorNames(this.handle, path)));
+    return lists.join("").split("\n");
   }
 
   /** The memory is freed once the model's contexts are disposed too. */

@@ -15,6 +15,10 @@ const encodeOptions = {
 };
 export interface EncodeOptions extends Options<typeof encodeOptions> {}
 
+/** Below this, tokenizing takes less time than handing the text to another thread and back. */
+export const QUICK_CHARACTERS = 1024;
+/** Cutting a text short may change this many of its last tokens. */
+const SETTLING_TOKENS = 32;
 /** Takes SentencePiece's leading space in place of the text, and merges with nothing. */
 const SPACE_CATCHER = "\u0001";
 
@@ -27,19 +31,26 @@ export class Tokenizer {
   readonly addsBos: boolean;
   readonly #model: ModelHandle;
   readonly #flags: Uint8Array;
-  readonly #opening: number[];
-  readonly #closing: number[];
+  /**
+   * The tokens that go before a text, between the two texts of a pair, and after the last.
+   * @internal
+   */
+  readonly frame: { readonly opening: number[]; readonly between: number[]; readonly closing: number[] };
   #catcherLength: number | undefined;
 
   constructor(model: Model) {
     this.#model = handleOf(model, "Model");
-    const { size, bos, eos, separator, addsBos, addsEos, wordPiece } = addon().tokenizerDescribe(this.#model);
+    const { size, bos, eos, separator, addsBos, addsEos, addsSeparator, wordPiece } = addon().tokenizerDescribe(
+      this.#model,
+    );
     this.size = size;
     this.bos = bos;
     this.eos = eos;
     this.addsBos = addsBos && bos >= 0;
-    this.#opening = (addsBos || wordPiece) && bos >= 0 ? [bos] : [];
-    this.#closing = (wordPiece ? [separator] : addsEos ? [eos] : []).filter((token) => token >= 0);
+    const opening = (addsBos || wordPiece) && bos >= 0 ? [bos] : [];
+    const closing = (wordPiece ? [separator] : addsEos ? [eos] : []).filter((token) => token >= 0);
+    const between = addsSeparator && !wordPiece && separator >= 0 ? [...closing, separator] : closing;
+    this.frame = { opening, between, closing };
     this.#flags = new Uint8Array(size);
     addon().tokenizerClassify(this.#model, this.#flags);
   }
@@ -61,6 +72,18 @@ export class Tokenizer {
       parts.push(out.subarray(skip, length));
     }
     return this.#join(parts, options);
+  }
+
+  /**
+   * At least the first `count` tokens, or all if there are fewer, at a cost that does not grow with the rest of the text.
+   * @internal
+   */
+  async encodeUpTo(text: string, count: number, options: EncodeOptions = {}): Promise<Int32Array> {
+    if (isText(text, "text").length <= QUICK_CHARACTERS) return this.encode(text, options);
+    for (let length = 8 * (expectInteger(count, "count", 0) + SETTLING_TOKENS); ; length *= 4) {
+      const tokens = await this.encodeAsync(text.slice(0, length), options);
+      if (length >= text.length || tokens.length >= count + SETTLING_TOKENS) return tokens;
+    }
   }
 
   /** The tokens' bytes, which need not be whole characters. Control tokens are left out unless asked for. */
@@ -108,7 +131,7 @@ export class Tokenizer {
   }
 
   #join(parts: Int32Array[], { addSpecial }: EncodeOptions): Int32Array {
-    if (addSpecial) return joinTokens([this.#opening, ...parts, this.#closing]);
+    if (addSpecial) return joinTokens([this.frame.opening, ...parts, this.frame.closing]);
     return parts.length === 1 ? parts[0]! : joinTokens(parts);
   }
 }

@@ -5,8 +5,7 @@ import { invalid } from "../core/checks";
 import { KvchatError, throwIfAborted } from "../core/errors";
 import type { ResolveOptions } from "../core/progress";
 import { chooseGguf, modelGgufs } from "./choose-files";
-import { convertToGguf } from "./convert/convert";
-import { readLlamaConfig } from "./convert/llama";
+import { conversionFor, convertToGguf } from "./convert/convert";
 import { chooseSafetensors } from "./convert/safetensors";
 import { HubCache, type HubFile } from "./hub-cache";
 
@@ -45,7 +44,7 @@ export async function resolveHubModel(source: string, options: ResolveOptions): 
   }
   // Refuses a model that cannot be converted before its weights are downloaded.
   await remote.download(commit, only(["config.json"]));
-  await readLlamaConfig(cache.snapshot(commit));
+  await conversionFor(cache.snapshot(commit));
   await remote.download(commit, only(safetensors));
   await convertToGguf(cache.snapshot(commit), cache.converted(commit), options);
   return cache.converted(commit);

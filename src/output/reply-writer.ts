@@ -15,6 +15,7 @@ export class ReplyWriter {
   #stopReason: StopReason | undefined;
   readonly #written = { text: "", reasoning: "" };
   readonly #logprobs: TokenLogprob[] = [];
+  #sentLogprobs = 0;
   #firstTokenAt: number | undefined;
   #lastTokenAt = 0;
   /** The prefix is the caller's own, so stop strings do not apply to it. */
@@ -81,6 +82,7 @@ export class ReplyWriter {
       ...(calls.length > 0 && { toolCalls: calls }),
       ...(this.options.logprobs !== undefined && { logprobs: this.#logprobs }),
       stopReason: this.#stops.stopped ? "stopString" : calls.length > 0 ? "toolCalls" : (this.#stopReason ?? otherwise),
+      ...(this.#stops.stopped && { stopString: this.#stops.found }),
       tokenIds: this.options.isContinued ? this.tokens.slice(this.tokens.length - this.generatedTokens) : this.tokens,
       ...(this.#firstTokenAt !== undefined && { firstTokenAt: this.#firstTokenAt, lastTokenAt: this.#lastTokenAt }),
     };
@@ -117,6 +119,8 @@ export class ReplyWriter {
   #emit(type: "text" | "reasoning", text: string): void {
     if (text === "") return;
     this.#written[type] += text;
-    this.onEvent({ type, text });
+    const logprobs = this.#logprobs.slice(this.#sentLogprobs);
+    this.#sentLogprobs += logprobs.length;
+    this.onEvent({ type, text, ...(this.options.logprobs !== undefined && { logprobs }) });
   }
 }

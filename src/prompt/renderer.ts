@@ -4,7 +4,7 @@ import { ENTRY_BYTES } from "../core/lru";
 import { Memo } from "../core/memo";
 import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
-import { joinTokens, type Tokenizer } from "../llama/tokenizer";
+import { joinTokens, QUICK_CHARACTERS, type Tokenizer } from "../llama/tokenizer";
 import type { Abilities } from "./abilities";
 import { Dialect } from "./dialect";
 import { classifySpellings, cutIntoFragments, type Fragment } from "./fragments";
@@ -44,8 +44,6 @@ export interface Rendered {
 
 const ROLE_LABEL = /^\s?(user|human)?:?\s{0,2}$/i;
 const MEMO_BYTES = 16 * 2 ** 20;
-/** Below this, tokenizing takes less time than handing the text to another thread and back. */
-const SYNC_CHARACTERS = 1024;
 /** What a call of the tokenizer costs, as a number of characters. */
 const CALL_OVERHEAD = 16;
 
@@ -178,14 +176,14 @@ export class Renderer {
   async #encodeAll(fragments: readonly Fragment[], request?: PromptRequest): Promise<Int32Array[]> {
     const scope = request && scopeOf(request);
     const parts: Int32Array[] = [];
-    let allowance = SYNC_CHARACTERS;
+    let allowance = QUICK_CHARACTERS;
     for (const { text, continues, tokens: retained } of fragments) {
       const key = `${scope}${continues ? "+" : " "}${text}`;
       let tokens = retained ? Int32Array.from(retained) : this.#memo.get(key, request?.claim);
       if (tokens === undefined) {
         allowance -= text.length + CALL_OVERHEAD;
         const encode = allowance >= 0 ? "encode" : "encodeAsync";
-        if (allowance < 0) allowance = SYNC_CHARACTERS;
+        if (allowance < 0) allowance = QUICK_CHARACTERS;
         tokens = (await this.#tokenizer[encode](text, { parseSpecial: true, continues })).slice();
         if (request) this.#memo.add(key, tokens, 2 * key.length + tokens.byteLength + ENTRY_BYTES, request.claim);
       }

@@ -1,6 +1,6 @@
 import { type ErrorCode, KvchatError } from "../core/errors";
 
-/** An error in OpenAI's shape. */
+/** An error that a client is told of. */
 export class ApiError extends Error {
   constructor(
     readonly status: number,
@@ -30,9 +30,25 @@ export class ApiError extends Error {
       this.status >= 500 ? "server_error" : this.status === 429 ? "rate_limit_error" : "invalid_request_error";
     return { error: { message: this.message, type, param: this.param, code: this.code } };
   }
+
+  get anthropicBody(): object {
+    const type = ANTHROPIC_TYPES[this.status] ?? (this.status >= 500 ? "api_error" : "invalid_request_error");
+    // Anthropic's clients compact when they see these words.
+    const opening = this.code === "context_length_exceeded" ? "prompt is too long: " : "";
+    return { type: "error", error: { type, message: opening + this.message, details: { error_code: this.code } } };
+  }
 }
 
 export const MAX_BODY_BYTES = 4 * 2 ** 20;
+
+const ANTHROPIC_TYPES: Record<number, string> = {
+  401: "authentication_error",
+  403: "permission_error",
+  404: "not_found_error",
+  413: "request_too_large",
+  429: "rate_limit_error",
+  503: "overloaded_error",
+};
 
 const STATUSES: Partial<Record<ErrorCode, [status: number, code: string]>> = {
   INVALID_ARGUMENT: [400, "invalid_value"],
@@ -41,6 +57,7 @@ const STATUSES: Partial<Record<ErrorCode, [status: number, code: string]>> = {
   CONTEXT_OVERFLOW: [400, "context_length_exceeded"],
   INVALID_OUTPUT: [422, "invalid_output"],
   NOT_FOUND: [404, "not_found"],
+  ABORTED: [499, "aborted"],
   QUEUE_FULL: [429, "queue_full"],
   DISPOSED: [503, "shutting_down"],
 };

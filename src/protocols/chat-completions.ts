@@ -1,78 +1,115 @@
 import { randomUUID } from "node:crypto";
-import type { ReplyEvent, TokenLogprob, Usage } from "../core/generation";
+import * as v from "valibot";
+import type { ReplyEvent, TokenLogprob } from "../core/generation";
+import { generationOptions } from "../core/generation-options";
 import { MAX_MESSAGES } from "../core/messages";
 import { toOpenAICall, toOpenAIMessage } from "../core/openai-shape";
-import type { CompletionRequest } from "../turn/whole-history/complete";
+import { like, readBody, refused } from "./body";
+import {
+  choicesOf,
+  completionFields,
+  effort,
+  flag,
+  replyFormat,
+  templateVariables,
+  tokenLimit,
+  userOf,
+} from "./fields";
 import { finishReasonOf, readOpenAIMessages } from "./messages";
-import { type Body, commonOptions, readBody, reasoningOf, schemaOf, userOf } from "./parameters";
-import { type Send, secondsNow, type Translation } from "./translation";
+import { completionUsage, toLogprob } from "./openai-results";
+import { OfferedTools, toolFields } from "./openai-tools";
+import { type Surroundings, secondsNow, type Translation } from "./translation";
 
-const KNOWN = `messages max_tokens max_completion_tokens stop seed frequency_penalty presence_penalty repeat_penalty
-  logit_bias logprobs top_logprobs response_format reasoning_effort grammar`.split(/\s+/);
-const DEFAULTS = { n: 1, modalities: ["text"], verbosity: "medium" };
+const fields = {
+  ...completionFields,
+  ...toolFields,
+  /** They are read like those of a saved file. */
+  messages: v.unknown(),
+  max_completion_tokens: tokenLimit,
+  logprobs: flag,
+  top_logprobs: like(generationOptions.logprobs),
+  response_format: replyFormat,
+  reasoning_effort: effort,
+  chat_template_kwargs: templateVariables,
+  modalities: refused((given) => JSON.stringify(given) === '["text"]'),
+  audio: refused(),
+  functions: refused((given) => JSON.stringify(given) === "[]"),
+};
 
-export function chatCompletion(given: unknown, model: string, send: Send): Translation {
-  const body = readBody(given, KNOWN, DEFAULTS);
+/** What one choice of a stream has been sent so far. */
+type Sent = { chunks: number; calls: string[]; logprobs: number };
+
+export function chatCompletion(given: unknown, { modelName: model, send, ignore }: Surroundings): Translation {
+  const body = readBody(fields, given, ignore);
+  const common = {
+    ...new OfferedTools(body, ignore).options,
+    messages: readOpenAIMessages(body.messages, MAX_MESSAGES),
+    maxTokens: body.max_completion_tokens ?? body.max_tokens,
+    logprobs: body.logprobs ? (body.top_logprobs ?? 0) : undefined,
+    schema: body.response_format,
+    reasoning: body.reasoning_effort,
+    templateVariables: body.chat_template_kwargs,
+  };
   const head = { id: `chatcmpl-${randomUUID()}`, created: secondsNow(), model };
-  let [chunks, calls] = [0, 0];
-  const sendChunk = (fields: object): void => send({ ...head, object: "chat.completion.chunk", ...fields });
-  const choice = (delta: object): object => ({ index: 0, delta: chunks++ ? delta : { role: "assistant", ...delta } });
-  const deltaOf = (event: ReplyEvent): object => {
-    if ("call" in event) return { tool_calls: [{ index: calls++, ...toOpenAICall(event.call) }] };
-    return event.type === "text" ? { content: event.text } : { reasoning_content: event.text };
+  const sent: Sent[] = [];
+  const sentOf = (index: number): Sent => {
+    sent[index] ??= { chunks: 0, calls: [], logprobs: 0 };
+    return sent[index];
+  };
+  const sendChunk = (own: object): void => send({ ...head, object: "chat.completion.chunk", ...own });
+  const choice = (index: number, delta: object, logprobs: TokenLogprob[] | undefined): object => {
+    sentOf(index).logprobs += logprobs?.length ?? 0;
+    return {
+      index,
+      delta: sentOf(index).chunks++ ? delta : { role: "assistant", ...delta },
+      logprobs: chancesOf(logprobs),
+    };
   };
   return {
-    request: toRequest(body),
+    requests: choicesOf(body).map((own) => ({ ...own, ...common })),
+    isStreamed: body.stream ?? false,
     user: userOf(body),
-    onEvent: (event) => body.stream && sendChunk({ choices: [{ ...choice(deltaOf(event)), finish_reason: null }] }),
-    finish: async ({ message, stopReason, logprobs, usage, window }) => {
-      const { omitted: omitted_messages } = window;
-      const chances = logprobs ? { content: logprobs.map(toLogprob), refusal: null } : null;
-      const ending = { finish_reason: finishReasonOf(stopReason), logprobs: chances };
+    onEvent(event, index) {
+      const delta = body.stream && deltaOf(event, sentOf(index).calls);
+      if (delta)
+        sendChunk({
+          choices: [{ ...choice(index, delta, "text" in event ? event.logprobs : undefined), finish_reason: null }],
+        });
+    },
+    async finish(results) {
+      const [usage, omitted_messages] = [completionUsage(results, results.length), results[0]?.window.omitted];
       if (!body.stream) {
-        const content = message.toolCalls && message.content === "" ? null : message.content;
-        const choices = [{ index: 0, message: { ...toOpenAIMessage(message), content, refusal: null }, ...ending }];
-        return { ...head, object: "chat.completion", choices, usage: usageOf(usage), omitted_messages };
+        const choices = results.map(({ message, stopReason, logprobs }, index) => {
+          const content = message.toolCalls && message.content === "" ? null : message.content;
+          return {
+            index,
+            message: { ...toOpenAIMessage(message), content, refusal: null },
+            finish_reason: finishReasonOf(stopReason),
+            logprobs: chancesOf(logprobs),
+          };
+        });
+        return { ...head, object: "chat.completion", choices, usage, omitted_messages };
       }
-      sendChunk({ choices: [{ ...choice({}), ...ending }], omitted_messages });
-      if ((body.stream_options as Body | undefined)?.include_usage) sendChunk({ choices: [], usage: usageOf(usage) });
+      for (const [index, { stopReason, logprobs }] of results.entries()) {
+        const last = choice(index, {}, logprobs?.slice(sentOf(index).logprobs));
+        sendChunk({ choices: [{ ...last, finish_reason: finishReasonOf(stopReason) }], omitted_messages });
+      }
+      if (body.stream_options?.include_usage) sendChunk({ choices: [], usage });
       return void send("[DONE]");
     },
   };
 }
 
-function toRequest(body: Body): CompletionRequest {
-  const { seed } = body;
-  return {
-    ...commonOptions(body),
-    messages: readOpenAIMessages(body.messages, MAX_MESSAGES),
-    maxTokens: (body.max_completion_tokens ?? body.max_tokens) as number,
-    stop: body.stop as string[],
-    // OpenAI takes any 64-bit integer.
-    seed: (Number.isInteger(seed) ? Math.abs(seed as number) % 2 ** 31 : seed) as number,
-    frequencyPenalty: body.frequency_penalty as number,
-    presencePenalty: body.presence_penalty as number,
-    repeatPenalty: body.repeat_penalty as number,
-    logitBias: body.logit_bias as Record<number, number>,
-    logprobs: body.logprobs ? ((body.top_logprobs as number) ?? 0) : undefined,
-    grammar: body.grammar as string,
-    schema: schemaOf(body.response_format, "response_format"),
-    reasoning: reasoningOf(body.reasoning_effort, "reasoning_effort"),
-  };
+/** `calls` has the ids of those that have begun. */
+function deltaOf(event: ReplyEvent, calls: string[]): object | undefined {
+  if (event.type === "text") return { content: event.text };
+  if (event.type === "reasoning") return { reasoning_content: event.text };
+  if (event.type !== "toolCallDelta") return undefined;
+  const index = calls.indexOf(event.call.id);
+  if (index >= 0) return { tool_calls: [{ index, function: { arguments: event.call.arguments } }] };
+  return { tool_calls: [{ index: calls.push(event.call.id) - 1, ...toOpenAICall(event.call) }] };
 }
 
-function toLogprob({ top, ...own }: TokenLogprob): object {
-  const entry = ({ text, logprob }: Omit<TokenLogprob, "top">): object => {
-    return { token: text, logprob, bytes: text.includes("\uFFFD") ? null : [...Buffer.from(text)] };
-  };
-  return { ...entry(own), top_logprobs: top.map(entry) };
-}
-
-function usageOf(usage: Usage): object {
-  return {
-    prompt_tokens: usage.promptTokens,
-    completion_tokens: usage.generatedTokens,
-    total_tokens: usage.promptTokens + usage.generatedTokens,
-    prompt_tokens_details: { cached_tokens: usage.cachedTokens },
-  };
+function chancesOf(logprobs: TokenLogprob[] | undefined): object | null {
+  return logprobs ? { content: logprobs.map(toLogprob), refusal: null } : null;
 }

@@ -4,7 +4,7 @@ import { KvchatError, rethrowAs } from "../core/errors";
 import { parseJson } from "../core/json";
 import { type MessageInput, readMessageInput } from "../core/messages";
 import { readOpenAIMessages, textOf } from "./messages";
-import { readInputItems } from "./response-items";
+import { joinItems } from "./response-items";
 
 // biome-ignore lint/suspicious/noExplicitAny: other programs' files, whose messages are checked after translation.
 type Document = Record<string, any>;
@@ -18,7 +18,7 @@ const FORMATS: { key: string; name: string; read?(document: Document): MessageIn
   { key: "conversations", name: "ShareGPT", read: ({ conversations }) => readTurns(conversations) },
   { key: "mapping", name: "ChatGPT export", read: readChatGpt },
   { key: "instruction", name: "Alpaca" },
-  { key: "input", name: "OpenAI Responses", read: ({ input }) => readInputItems(input) },
+  { key: "input", name: "OpenAI Responses", read: ({ input }) => joinItems(input) },
   { key: "chat_messages", name: "Claude export" },
   { key: "contents", name: "Gemini" },
   { key: "kvchat", name: "kvchat store log (open it with Conversation.open)" },

@@ -1,5 +1,6 @@
 import { newCallId, type ToolChoice, type ToolDefinition } from "../core/calls";
 import { expectArray, expectObject, invalid } from "../core/checks";
+import { digest } from "../core/digest";
 import { KvchatError } from "../core/errors";
 import type { StopReason } from "../core/generation";
 import type { JsonObject } from "../core/json";
@@ -77,4 +78,11 @@ export function fromOpenAIToolChoice(choice: unknown): ToolChoice | undefined {
 export function finishReasonOf(stopReason: StopReason): "stop" | "length" | "tool_calls" {
   if (stopReason === "toolCalls") return "tool_calls";
   return stopReason === "maxTokens" || stopReason === "contextFull" ? "length" : "stop";
+}
+
+/** A tool in a namespace, as one function. */
+export function flatName({ name, namespace }: { name: string; namespace?: string }): string {
+  const joined = namespace ? `${namespace}__${name}` : name;
+  // Two names that are each within the limit may pass it together.
+  return namespace && joined.length > 128 ? `${joined.slice(0, 96)}_${digest(joined).slice(0, 16)}` : joined;
 }

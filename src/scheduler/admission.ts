@@ -157,10 +157,12 @@ export class Admission {
     // An older job that gives way to another owner loses its ticket, or it would take its place straight back.
     for (const other of this.active.filter((running) => givingWay.includes(running.job)))
       await this.#pause(other, { keepsTicket: other.job.ticket > job.ticket });
+    const held = this.cache.heldLength(job.known);
     const lease = await this.cache.borrow(job.contents, job.reusable);
     if (lease === undefined) return void this.#heldBack.set(job, this.active);
     this.withdraw(job);
     if (job.output && !job.hasStarted) this.hits[lease.tier]++;
+    job.heldTokens ??= held;
     job.cachedTokens ??= cellsOf(job.contents, lease.sequence.length);
     job.ticket = Math.min(job.ticket, ++this.#tickets);
     this.active = [...this.active, new RunningJob(job, lease.sequence)].sort((a, b) => a.job.ticket - b.job.ticket);

@@ -28,6 +28,8 @@ export class Job {
   readonly promptLength: number;
   /** For `usage`, which counts the cells of media as tokens. Undefined until the job first runs. */
   cachedTokens: number | undefined;
+  /** How far the cache then agreed with the prompt. Models that need checkpoints may reuse less. */
+  heldTokens: number | undefined;
   evaluatedTokens = 0;
   ended = false;
   /** Given in order, when a job starts or is first in line. Later tickets give way to earlier ones. */

@@ -1,11 +1,13 @@
 import { Journal } from "../conversation/journal";
+import { isKey } from "../core/checks";
 import { claimFor, holderOf } from "../core/claims";
 import type { Engine } from "../core/engine";
 import { eraseFromCaches } from "../core/erasure";
 import type { JsonObject } from "../core/json";
 import type { PromptMessage } from "../core/messages";
 import { ApiError } from "../protocols/api-error";
-import type { Chain } from "../protocols/responses";
+import { responseIdOf } from "../protocols/response-output";
+import type { Archive, Chain } from "../protocols/responses";
 import type { Store } from "../stores/store";
 import { ChainLog } from "./chain-log";
 
@@ -13,7 +15,10 @@ import { ChainLog } from "./chain-log";
 type Stored = { response?: JsonObject; chain?: string; messages?: PromptMessage[] };
 
 /** One owner's responses. */
-export class StoredResponses {
+export class StoredResponses implements Archive {
+  /** A request may refer to many items of one response. */
+  readonly #outputs = new Map<string, JsonObject[] | undefined>();
+
   constructor(
     private readonly engine: Engine,
     private readonly store: Store,
@@ -24,6 +29,22 @@ export class StoredResponses {
   async get(id: string): Promise<Stored> {
     const [stored] = await this.#journal(id).readIfAny<Stored>(this.signal);
     return stored?.response ? stored : missing(id);
+  }
+
+  async item(id: string): Promise<JsonObject> {
+    const responseId = responseIdOf(isKey(id, "an item's id"));
+    if (!this.#outputs.has(responseId)) {
+      const [stored] = await this.#journal(responseId).readIfAny<Stored>(this.signal);
+      this.#outputs.set(responseId, stored?.response?.output as JsonObject[] | undefined);
+    }
+    const item = this.#outputs.get(responseId)?.find((each) => each.id === id);
+    if (item) return item;
+    throw new ApiError(
+      404,
+      "not_found",
+      `No stored response has the item ${id}. Send the item itself, with store: false.`,
+      "input",
+    );
   }
 
   /** The responses that continue it go on without its messages. */

@@ -33,22 +33,6 @@ export async function replyMessage(engine: Engine, reply: Generation, timings: T
   return createMessage({ ...written, tokens, stopReason, timings, tokenIds });
 }
 
-export function timingsOf(steps: readonly Generation[], startedAt: number): Timings {
-  const round = (value: number): number => Math.round(value * 10) / 10;
-  let [tokens, streamed] = [0, 0];
-  for (const { firstTokenAt = 0, lastTokenAt = 0, usage, stopReason } of steps) {
-    // The token that ends a reply takes a step too, though it is not counted as generated.
-    tokens += Math.max(0, usage.generatedTokens - (stopReason === "end" || stopReason === "toolCalls" ? 0 : 1));
-    streamed += lastTokenAt - firstTokenAt;
-  }
-  const firstTokenAt = steps[0]?.firstTokenAt;
-  return Object.freeze({
-    ...(firstTokenAt !== undefined && { firstTokenMs: round(firstTokenAt - startedAt) }),
-    totalMs: round(performance.now() - startedAt),
-    tokensPerSecond: streamed > 0 ? round((1000 * tokens) / streamed) : 0,
-  });
-}
-
 /** Checks and measures any number of messages, sharing the event loop. */
 export async function measureInputs(engine: Engine, inputs: readonly MessageInput[]): Promise<Message[]> {
   const messages: Message[] = [];

@@ -1,12 +1,13 @@
-import type { GenerationHooks } from "../core/engine";
+import type { GenerationHooks, Watcher } from "../core/engine";
 import { hasCode } from "../core/errors";
 import { addUsage, type Emit, emptyUsage, type Generation, type StopReason } from "../core/generation";
 import { type Message, type MessageInput, unansweredCalls } from "../core/messages";
+import type { ReplyResult } from "../core/reply";
 import { withGrace, withSignals } from "../core/signals";
-import { measureMessage, refuseIfHopeless, replyMessage, timingsOf } from "./counting";
+import { timingsOf } from "../core/timings";
+import { measureMessage, refuseIfHopeless, replyMessage } from "./counting";
 import { LongResults } from "./long-results";
 import { Lookahead, SUPERSEDED } from "./lookahead";
-import type { ReplyResult } from "./reply";
 import type { TurnOptions } from "./reply-options";
 import { asHandlersOf } from "./tools/reentry";
 import { runCall } from "./tools/run-calls";
@@ -26,6 +27,7 @@ export interface TurnInput extends TurnOptions {
   waiter?: string;
   signal: AbortSignal;
   emit: Emit;
+  watcher?: Watcher;
   /** `performance.now()` at the call. */
   startedAt: number;
 }
@@ -120,7 +122,7 @@ class Turn {
       selection = shorter ?? selection;
       return shorter?.request;
     };
-    const reply = await engine.generate(selection.request, options, { onEvent: emit, shorten });
+    const reply = await engine.generate(selection.request, options, { ...this.input.watcher, onEvent: emit, shorten });
     return { ...reply, selection, message: await replyMessage(engine, reply, timingsOf([reply], startedAt)) };
   }
 
@@ -146,7 +148,7 @@ class Turn {
     return this.#steps.length === this.input.maxSteps ? "maxSteps" : undefined;
   }
 
-  async #outcome({ message, selection }: Step, stopReason: StopReason): Promise<TurnOutcome> {
+  async #outcome({ message, selection, stopString }: Step, stopReason: StopReason): Promise<TurnOutcome> {
     const { schema, generation, window: before, startedAt } = this.input;
     const steps = this.#steps;
     const result = {
@@ -156,6 +158,7 @@ class Turn {
       toolCalls: unansweredCalls(this.#added),
       ...(generation.logprobs !== undefined && { logprobs: steps.flatMap(({ logprobs = [] }) => logprobs) }),
       stopReason,
+      ...(stopString !== undefined && { stopString }),
       usage: steps.map(({ usage }) => usage).reduce(addUsage),
       steps: steps.map(({ usage }) => usage),
       timings: (steps.length === 1 && message.timings) || timingsOf(steps, startedAt),

@@ -38,7 +38,7 @@ test("streams reasoning, a tool loop and text", async () => {
   const types = [];
   for await (const { type } of result.fullStream) if (type !== types.at(-1)) types.push(type);
   expect(types.join(" ")).toMatch(
-    /reasoning-start reasoning-delta reasoning-end tool-call tool-result finish-step .*text-start text-delta text-end finish-step finish$/,
+    /reasoning-start reasoning-delta reasoning-end tool-input-start tool-input-delta tool-input-end tool-call tool-result finish-step .*text-start text-delta text-end finish-step finish$/,
   );
   const [first, second] = await result.steps;
   expect([first.reasoningText.trim(), first.finishReason, second.text]).toEqual(["Look.", "tool-calls", "It is cold."]);

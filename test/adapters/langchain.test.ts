@@ -2,6 +2,7 @@ import { ContextOverflowError } from "@langchain/core/errors";
 import { AIMessage, HumanMessage, SystemMessage } from "@langchain/core/messages";
 import { RunnableWithMessageHistory } from "@langchain/core/runnables";
 import { tool } from "@langchain/core/tools";
+import { createAgent, providerStrategy } from "langchain";
 import { expect, test } from "vitest";
 import { z } from "zod";
 import { Conversation, memoryStore, truncateHead } from "../../src";
@@ -9,8 +10,10 @@ import { ChatKvchat, KvchatMessageHistory } from "../../src/adapters/langchain";
 import { scriptedEngine } from "../../src/testing";
 import { temporaryFolder, tinyEngine } from "../support/engines";
 import { runNode } from "../support/processes";
+import { words } from "../support/random";
 import { leftOnDisk } from "../support/remains";
 import { CALL, scriptedModel } from "../support/scripted-model";
+import { ANSWER, expectWarm, LOOP } from "../support/tool-loop";
 
 test("invokes and streams, and stays warm when the client drops the reasoning", async () => {
   const { engine, say } = await scriptedModel();
@@ -98,4 +101,56 @@ test("clearing a history erases what the model cached for its session, and no ot
   await engine.idle();
   await new KvchatMessageHistory({ engine, store: memoryStore(), id: "c1", owner: "u" }).clear();
   expect(leftOnDisk(dir, engine).match(/SECRET|PUBLIC/g)).toEqual(["PUBLIC"]);
+});
+
+test("LangGraph's agent finishes a warm tool loop", async () => {
+  const { engine, say } = await scriptedModel();
+  say(...LOOP);
+  const weather = tool(({ city }) => `${city}: minus three`, {
+    name: "weather",
+    schema: z.object({ city: z.string() }),
+  });
+  const agent = createAgent({ model: new ChatKvchat({ engine }), tools: [weather], systemPrompt: words(300, 1) });
+  const { messages } = await agent.invoke({ messages: [{ role: "user", content: "Weather?" }] });
+  const usages = messages.flatMap(({ usage_metadata }) => usage_metadata ?? []);
+  expect(messages.at(-1).text.trim()).toBe(ANSWER);
+  expectWarm(usages.map((usage) => ({ prompt: usage.input_tokens, cached: usage.input_token_details.cache_read })));
+});
+
+test("an agent's event stream keeps a call that follows text, and its providerStrategy holds the reply to the schema", async () => {
+  const engine = scriptedEngine([
+    { text: "One moment.", toolCalls: [{ name: "weather", arguments: '{"city": "Oslo"}' }] },
+    "Cold.",
+    '{"ok": true}',
+  ]);
+  const weather = tool(() => "minus three", { name: "weather", schema: z.object({ city: z.string() }) });
+  const input = { messages: [{ role: "user", content: "Weather?" }] };
+  const run = await createAgent({ model: new ChatKvchat({ engine }), tools: [weather] }).streamEvents(input, {
+    version: "v3",
+  });
+  for await (const message of run.messages) for await (const _piece of message.text);
+  expect((await run.output).messages.map(({ text }) => text)).toEqual([
+    "Weather?",
+    "One moment.",
+    "minus three",
+    "Cold.",
+  ]);
+
+  const responseFormat = providerStrategy(z.object({ ok: z.boolean() }));
+  const { structuredResponse } = await createAgent({ model: new ChatKvchat({ engine }), responseFormat }).invoke(input);
+  expect([structuredResponse, engine.requests[2].schema.required]).toEqual([{ ok: true }, ["ok"]]);
+});
+
+test("settings may stand beside the engine, and LangChain's cache keeps engines and settings apart", async () => {
+  const [one, other] = [scriptedEngine(["a b c d", "e f g h"]), scriptedEngine(["other"])];
+  const ask = async (fields) => (await new ChatKvchat({ cache: true, ...fields }).invoke("Hello")).text;
+  const answers = [];
+  for (const fields of [
+    { engine: one, maxTokens: 3 },
+    { engine: one, maxTokens: 3 },
+    { engine: other, maxTokens: 3 },
+    { engine: one, maxTokens: 2 },
+  ])
+    answers.push(await ask(fields));
+  expect(answers).toEqual(["a b c", "a b c", "other", "e f"]);
 });

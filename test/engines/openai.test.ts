@@ -97,3 +97,20 @@ test("hidden reasoning takes no room in the window", async () => {
   }
   expect(chat.messages[1].tokens).toBe(2);
 });
+
+test.each(["reasoning", "reasoning_content"])(
+  "an endpoint that says %s gets it back under that name alone",
+  async (field) => {
+    const sent = [];
+    const create = async ({ messages }) => {
+      sent.push(messages);
+      return [{ choices: [{ delta: { [field]: "Hm.", content: "Hello!" }, finish_reason: "stop" }] }];
+    };
+    const chat = new Conversation(
+      openaiEngine({ chat: { completions: { create } } }, { model: "m", contextSize: 8192 }),
+    );
+    await chat.send("hi");
+    await chat.send("hi");
+    expect(sent[1][1]).toEqual({ role: "assistant", content: "Hello!", [field]: "Hm." });
+  },
+);

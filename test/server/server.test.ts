@@ -109,7 +109,7 @@ test("responses chain by id, through a tool call, and belong to their key", asyn
 test("bad requests get OpenAI's errors, streamed or not", async () => {
   const { client, url } = await serve();
   const cases = [
-    [{ n: 2 }, { status: 400, param: "n" }],
+    [{ n: 0 }, { status: 400, param: "n" }],
     [{ audio: {} }, { status: 400, code: "unsupported_parameter", param: "audio" }],
     [{ temperature: "hot" }, { status: 400, message: expect.stringContaining("temperature") }],
     [{ messages: [] }, { status: 400 }],

@@ -4,7 +4,6 @@ import type { BlobStore } from "../../kv/blobs/blob-store";
 import { folderBlobs } from "../../kv/blobs/folder";
 import { SPARE_SEQUENCES } from "../../kv/cells";
 import { computeOptions } from "../../llama/context-options";
-import { memoryLimit } from "../../llama/memory";
 import { weightOptions } from "../../llama/model";
 import { MAX_GUESSES } from "../../scheduler/speculator";
 
@@ -12,7 +11,7 @@ import { MAX_GUESSES } from "../../scheduler/speculator";
 const MAX_PARALLEL = 256 - SPARE_SEQUENCES - MAX_GUESSES;
 
 const cacheOptions = {
-  /** The budget for KV state kept in RAM outside the pool. Default: 1/8 of the memory, at most 2 GiB. */
+  /** The budget for KV state kept in RAM outside the pool. Default: an equal share, among engines, of 1/8 of the memory or 2 GiB. */
   memoryBytes: optional(is.amount(0)),
   /** A folder where KV state outlives the process. Several processes may share it. */
   dir: neverNull(is.string()),
@@ -48,12 +47,15 @@ function readSpeculation(value: boolean | { draftModel: string }, name: string):
   return typeof value === "object" ? is.options({ draftModel: is.string() })(value, name) : is.boolean(value, name);
 }
 
-function readCache(options: CacheOptions, name: string): { memoryBytes: number; blobs: BlobStore | undefined } {
+function readCache(
+  options: CacheOptions,
+  name: string,
+): { memoryBytes: number | undefined; blobs: BlobStore | undefined } {
   const { memoryBytes, dir, diskBytes, blobs } = is.options(cacheOptions)(options, name);
   if (blobs && dir !== undefined) throw invalid("either dir or blobs", name, options);
   if (diskBytes !== undefined && !dir) throw invalid("a dir to go with diskBytes", name, options);
   return {
-    memoryBytes: memoryBytes ?? Math.floor(Math.min(2 ** 31, memoryLimit() / 8)),
+    memoryBytes,
     blobs: dir === undefined ? blobs : folderBlobs(dir, diskBytes ?? 10 * 2 ** 30),
   };
 }

@@ -1,4 +1,4 @@
-import { type Checked, expectInteger, expectString, readOptions } from "../../core/checks";
+import { type Checked, expectInteger, readOptions } from "../../core/checks";
 import { KvchatError, throwIfAborted } from "../../core/errors";
 import { SPARE_SEQUENCES } from "../../kv/cells";
 import { fingerprinter } from "../../kv/fingerprint";
@@ -7,8 +7,8 @@ import { SEGMENT_TOKENS } from "../../kv/prefix-cache";
 import { ChatTemplate } from "../../llama/chat-template";
 import { Context } from "../../llama/context";
 import type { ContextOptions } from "../../llama/context-options";
-import { Model, type ModelOptions } from "../../llama/model";
-import { resolveModel } from "../../models/resolve";
+import type { Model, ModelOptions } from "../../llama/model";
+import { openModel } from "../../models/resolve";
 import { HistoryDrafter } from "../../scheduler/history-drafter";
 import { ModelDrafter } from "../../scheduler/model-drafter";
 import { type Drafter, MAX_GUESSES } from "../../scheduler/speculator";
@@ -33,13 +33,14 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
 
   const loaded: { dispose(): Promise<void> }[] = [];
   const load = async (name: string, own: ModelOptions): Promise<Model> => {
-    const path = await resolveModel(expectString(name, "the model"), { onProgress, signal });
-    const onLoad = (fraction: number): void => onProgress({ stage: "load", fraction });
-    const model = await Model.load(path, { gpu, mmap, logger, signal, onProgress: onLoad, ...own });
+    const model = await openModel(name, { gpu, mmap, logger, signal, ...own }, onProgress);
     loaded.push(model);
     const { generatesText, description } = model.info;
     if (generatesText) return model;
-    throw new KvchatError("INVALID_MODEL", `${path} is not a chat model: ${description} does not generate text`);
+    throw new KvchatError(
+      "INVALID_MODEL",
+      `${model.shards[0]} is not a chat model: ${description} does not generate text. It may suit loadEmbedder or loadReranker.`,
+    );
   };
   try {
     const fitFor = contextFor(settings, settings.contextSize ?? DEFAULT_CONTEXT_SIZE);

@@ -1,13 +1,14 @@
 import { Alarm } from "../../core/alarm";
 import { expectString } from "../../core/checks";
 import { isVoid } from "../../core/claims";
-import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, Snapshots } from "../../core/engine";
+import type { Engine, GenerationHooks, PrepareOptions, PromptRequest, Snapshots, Watcher } from "../../core/engine";
 import { enginesWithKv } from "../../core/erasure";
 import { contextOverflow } from "../../core/errors";
 import type { Emit } from "../../core/generation";
 import { addUsage, emptyUsage, type Generation, type Usage } from "../../core/generation";
 import { type GenerationOptions, readGenerationOptions } from "../../core/generation-options";
 import { type Pending, settled } from "../../core/lifetime";
+import type { Reply } from "../../core/reply";
 import type { Fingerprint } from "../../core/saved-kv";
 import type { BlobStore } from "../../kv/blobs/blob-store";
 import { BlobTier } from "../../kv/blobs/blob-tier";
@@ -31,7 +32,9 @@ import { Job, type JobEnd } from "../../scheduler/job";
 import { Scheduler } from "../../scheduler/scheduler";
 import { type Drafter, Speculator } from "../../scheduler/speculator";
 import { BaseEngine } from "../base-engine";
+import { shareCommonBudget } from "./common-budget";
 import { type GenerationParts, generateLocally } from "./local-generation";
+import { type CompleteOptions, completeText, type RawGenerate, type TextCompletion } from "./raw-completion";
 import { Samplers } from "./samplers";
 import { samplingDefaults } from "./sampling-defaults";
 import { WaitingRoom } from "./waiting-room";
@@ -47,7 +50,8 @@ export interface EngineParts {
   fingerprint(): Promise<Fingerprint>;
   contextSize: number;
   maxQueue: number;
-  memoryBytes: number;
+  /** Undefined for a share of the common budget. */
+  memoryBytes: number | undefined;
 }
 
 export interface EngineStats {
@@ -83,7 +87,7 @@ export class LocalEngine extends BaseEngine implements Engine {
 
   constructor(parts: EngineParts) {
     const { model, context, contextSize, drafter, blobs } = parts;
-    const cache = new PrefixCache(context, parts.memory, parts.memoryBytes);
+    const cache = new PrefixCache(context, parts.memory, parts.memoryBytes ?? 0);
     super(contextSize, cache.capacity);
     this.#parts = parts;
     this.model = model;
@@ -105,6 +109,7 @@ export class LocalEngine extends BaseEngine implements Engine {
       import: async (request, saved) => transfer.import((await build(request)).prompt, saved),
     };
     enginesWithKv.add(this);
+    if (parts.memoryBytes === undefined) shareCommonBudget(cache.ram, this.disposal);
     const { renderer } = this.#builder;
     this.#generation = { samplers: new Samplers(model), renderer, contextSize, build, run: this.#run.bind(this) };
   }
@@ -134,20 +139,27 @@ export class LocalEngine extends BaseEngine implements Engine {
     if (tokens) throw contextOverflow("The prompt", tokens, this.contextSize);
   }
 
-  async generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
-    const turn = this.#waitingRoom.admit(request.owner, options.signal, async (seat) => {
-      await this.refuseIfHopeless(request);
-      const onEvent: Emit = (event) => {
-        seat.hasBegun = true;
-        hooks.onEvent?.(event);
-      };
-      const given = Object.fromEntries(Object.entries(options).filter(([, value]) => value !== undefined));
-      const settings = { ...readGenerationOptions({ ...this.#sampling, ...given }), signal: seat.signal };
-      return generateLocally(this.#generation, request, settings, { ...hooks, onEvent });
-    });
-    const generation = await this.track(turn);
-    this.#usage = addUsage(this.#usage, generation.usage);
-    return generation;
+  generate(request: PromptRequest, options: GenerationOptions, hooks: GenerationHooks): Promise<Generation> {
+    return this.#generate(this.#generation, request, options, hooks);
+  }
+
+  /**
+   * Goes on from a text or its tokens, with no chat template.
+   *
+   * @example
+   * const { text } = await engine.complete("Once upon a time", { maxTokens: 50 });
+   */
+  complete(prompt: string | Int32Array, options?: CompleteOptions): Reply<undefined, TextCompletion>;
+  /** @internal */
+  complete(
+    prompt: string | Int32Array,
+    options: CompleteOptions,
+    caller: Watcher & { scope?: string },
+  ): Reply<undefined, TextCompletion>;
+  complete(prompt: string | Int32Array, options: CompleteOptions = {}, caller = {}): Reply<undefined, TextCompletion> {
+    const generate: RawGenerate = (formatted, ...rest) =>
+      this.#generate({ ...this.#generation, build: async () => formatted }, ...rest);
+    return completeText({ engine: this, generate }, prompt, options, caller);
   }
 
   async prepare(request: PromptRequest, { signal, background }: PrepareOptions): Promise<void> {
@@ -201,6 +213,27 @@ export class LocalEngine extends BaseEngine implements Engine {
     await settled(() => [this.#scheduler.loop]);
     this.#cache.ram.clear();
     for (const part of [this.#parts.drafter, this.#parts.context, this.model]) await part?.dispose();
+  }
+
+  async #generate(
+    parts: GenerationParts,
+    request: PromptRequest,
+    options: GenerationOptions,
+    hooks: GenerationHooks,
+  ): Promise<Generation> {
+    const turn = this.#waitingRoom.admit(request.owner, options.signal, async (seat) => {
+      await this.refuseIfHopeless(request);
+      const onEvent: Emit = (event) => {
+        seat.hasBegun = true;
+        hooks.onEvent?.(event);
+      };
+      const given = Object.fromEntries(Object.entries(options).filter(([, value]) => value !== undefined));
+      const settings = { ...readGenerationOptions({ ...this.#sampling, ...given }), signal: seat.signal };
+      return generateLocally(parts, request, settings, { ...hooks, onEvent });
+    });
+    const generation = await this.track(turn);
+    this.#usage = addUsage(this.#usage, generation.usage);
+    return generation;
   }
 
   async #run(request: PromptRequest, job: Job, signal: AbortSignal | undefined): Promise<JobEnd> {

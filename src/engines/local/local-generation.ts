@@ -60,6 +60,7 @@ export async function generateLocally(
   try {
     sampler.accept(prompt.tokens.subarray(Math.max(0, prompt.tokens.length - options.penaltyWindow)));
     sampler.accept(prefix, { inReply: !isProse });
+    hooks.onAccepted?.(usage.promptTokens);
     for (let current = prompt; ; ) {
       const contents = { ...current, tokens: joinTokens([current.tokens, writer.tokens]) };
       const allowed = (options.maxTokens ?? Infinity) - writer.generatedTokens;
@@ -68,6 +69,9 @@ export async function generateLocally(
       const job = new Job(contents, request.owner, hooks.background ?? false, output);
       const end = await parts.run(request, job, options.signal);
       if (current === prompt) usage.cachedTokens = job.cachedTokens ?? 0;
+      const position = job.heldTokens ?? Infinity;
+      if (current === prompt && position < prompt.knownLength)
+        hooks.onMiss?.({ position, isInHead: position < prompt.headLength });
       usage.evaluatedTokens += job.evaluatedTokens;
       usage.generatedTokens = writer.generatedTokens;
 

@@ -1,16 +1,24 @@
 import { throwIfAborted } from "../../core/errors";
 import type { ResolveOptions } from "../../core/progress";
+import { type BertConfig, bertConversion } from "./bert";
+import { type Conversion, cannotConvert } from "./conversion";
 import { encode, type Tensor, writeGguf } from "./gguf-writer";
-import { llamaMetadata, llamaTensors, readLlamaConfig } from "./llama";
+import { readJson } from "./json-file";
+import { type LlamaConfig, llamaConversion } from "./llama";
 import { listTensors } from "./safetensors";
-import { vocabularyMetadata } from "./vocabulary";
+
+/** Needs only the folder's config.json. Throws for a model that cannot be converted. */
+export async function conversionFor(folder: string): Promise<Conversion> {
+  const config = await readJson<LlamaConfig & BertConfig>(folder, "config.json");
+  if (config.model_type === "llama") return llamaConversion(config);
+  if (config.model_type === "bert") return bertConversion(config);
+  throw cannotConvert(`a "${config.model_type}" model`);
+}
 
 /** Writes the transformers checkpoint in `folder` to `path` as a Q8_0 GGUF. */
 export async function convertToGguf(folder: string, path: string, options: ResolveOptions): Promise<void> {
   const { onProgress, signal } = options;
-  const config = await readLlamaConfig(folder);
-  const metadata = { ...llamaMetadata(config), ...(await vocabularyMetadata(folder, config.vocab_size)) };
-  const tensors = llamaTensors(config, await listTensors(folder));
+  const { metadata, tensors } = await (await conversionFor(folder))(folder, await listTensors(folder));
   const total = tensors.reduce((sum, { shape }) => sum + shape.reduce((product, size) => product * size), 0);
   let done = 0;
   const watched = (tensor: Tensor): Tensor => ({

@@ -1,8 +1,8 @@
-import { KvchatError } from "../../core/errors";
+import { type Conversion, cannotConvert } from "./conversion";
 import { count, type Metadata, real, type Tensor, text } from "./gguf-writer";
-import { readJson } from "./json-file";
 import { Q8_BLOCK } from "./numbers";
-import type { StoredTensor } from "./safetensors";
+import { PIECE_VALUES, type StoredTensor } from "./safetensors";
+import { vocabularyMetadata } from "./vocabulary";
 
 interface Rope {
   rope_type?: string;
@@ -46,23 +46,17 @@ const GGUF_NAMES: Record<string, string> = {
   "mlp.down_proj": "ffn_down",
 };
 const TENSOR_NAME = /^(?:model\.)?(?:layers\.(\d+)\.)?(.+)\.(weight|bias)$/;
-/** Small enough to quantize within a few milliseconds. */
-const PIECE_VALUES = 2 ** 19;
 
-export async function readLlamaConfig(folder: string): Promise<LlamaConfig> {
-  const config = await readJson<LlamaConfig>(folder, "config.json");
-  if (config.model_type !== "llama") throw cannotConvert(`a "${config.model_type}" model`);
+export function llamaConversion(config: LlamaConfig): Conversion {
   if ((config.hidden_act ?? "silu") !== "silu") throw cannotConvert(`the activation ${config.hidden_act}`);
   if (!["default", "llama3"].includes(ropeOf(config).type)) throw cannotConvert(`${ropeOf(config).type} RoPE scaling`);
-  return config;
+  return async (folder, stored) => ({
+    metadata: { ...llamaMetadata(config), ...(await vocabularyMetadata(folder, config.vocab_size)) },
+    tensors: llamaTensors(config, stored),
+  });
 }
 
-export function cannotConvert(what: string): KvchatError {
-  const cause = `The repository has no GGUF, and kvchat converts only Llama models with byte-level BPE, not ${what}`;
-  return new KvchatError("UNSUPPORTED", `${cause}. Name a repository that has GGUF files.`);
-}
-
-export function llamaMetadata(config: LlamaConfig): Metadata {
+function llamaMetadata(config: LlamaConfig): Metadata {
   return {
     "general.architecture": text("llama"),
     "general.file_type": count(7), // Mostly Q8_0.
@@ -81,7 +75,7 @@ export function llamaMetadata(config: LlamaConfig): Metadata {
   };
 }
 
-export function llamaTensors(config: LlamaConfig, stored: readonly StoredTensor[]): Tensor[] {
+function llamaTensors(config: LlamaConfig, stored: readonly StoredTensor[]): Tensor[] {
   const weights = stored.filter(({ name }) => !name.endsWith("inv_freq")).map((tensor) => toGguf(config, tensor));
   return ropeOf(config).type === "llama3" ? [...weights, frequencyDivisors(config)] : weights;
 }

@@ -19,6 +19,8 @@ const FORMATS: Record<string, { bytes: number; decode(buffer: ArrayBuffer): Floa
   F16: { bytes: 2, decode: (buffer) => fromHalves(new Uint16Array(buffer)) },
   BF16: { bytes: 2, decode: (buffer) => fromBfloats(new Uint16Array(buffer)) },
 };
+/** Small enough to quantize within a few milliseconds. */
+export const PIECE_VALUES = 2 ** 19;
 const MAX_HEADER_BYTES = 100e6;
 
 export async function listTensors(folder: string): Promise<StoredTensor[]> {
@@ -32,11 +34,11 @@ async function listFile(path: string): Promise<StoredTensor[]> {
   const { __metadata__, ...entries } = JSON.parse(Buffer.from(await readExactly(path, 8, headerLength)).toString());
   return Object.entries<HeaderEntry>(entries).map(([name, { dtype, shape, data_offsets: offsets }]) => {
     const format = FORMATS[dtype];
-    if (!format) throw new KvchatError("UNSUPPORTED", `${name} is stored as ${dtype}; use a GGUF of this model`);
     async function* read(length: number): AsyncIterable<Float32Array> {
-      const step = length * format!.bytes;
+      if (!format) throw new KvchatError("UNSUPPORTED", `${name} is stored as ${dtype}; use a GGUF of this model`);
+      const step = length * format.bytes;
       for (let at = offsets[0]; at < offsets[1]; at += step) {
-        yield format!.decode(await readExactly(path, 8 + headerLength + at, Math.min(step, offsets[1] - at)));
+        yield format.decode(await readExactly(path, 8 + headerLength + at, Math.min(step, offsets[1] - at)));
       }
     }
     return { name, shape, read };
@@ -53,7 +55,7 @@ async function readExactly(path: string, position: number, length: number): Prom
 export function chooseSafetensors(files: readonly string[]): string[] | undefined {
   const weights = files.filter((file) => /^model(-\d+-of-\d+)?\.safetensors$/.test(file));
   const settings = files.filter((file) =>
-    /^(config|tokenizer|tokenizer_config)\.json$|^chat_template\.jinja$/.test(file),
+    /^(config|tokenizer|tokenizer_config|modules|1_Pooling\/config)\.json$|^chat_template\.jinja$/.test(file),
   );
   return weights.length > 0 ? [...settings, ...weights] : undefined;
 }

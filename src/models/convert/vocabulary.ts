@@ -1,9 +1,9 @@
 import { existsSync } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { join } from "node:path";
+import { cannotConvert } from "./conversion";
 import { count, flag, integers, type Metadata, text, texts } from "./gguf-writer";
 import { readJson } from "./json-file";
-import { cannotConvert } from "./llama";
 
 interface Stage {
   type: string;
@@ -29,7 +29,7 @@ interface TokenizerConfig {
   chat_template?: string | { name: string; template: string }[];
 }
 
-const TOKEN_TYPES = { normal: 1, control: 3, userDefined: 4, unused: 5 };
+export const TOKEN_TYPES = { normal: 1, control: 3, userDefined: 4, unused: 5 };
 
 /** The GGUF metadata for a byte-level BPE tokenizer and its chat template. */
 export async function vocabularyMetadata(folder: string, size: number): Promise<Metadata> {

@@ -1,6 +1,6 @@
 import type { Emit } from "../../core/generation";
 import { type MessageInput, splitContinued } from "../../core/messages";
-import type { ReplyResult } from "../reply";
+import type { ReplyResult } from "../../core/reply";
 import type { ReplyOptions } from "../reply-options";
 import type { Schema } from "../tools/schema";
 import { type Tool, tool } from "../tools/tool";

@@ -1,4 +1,5 @@
 import type { Message, PromptMessage } from "../../core/messages";
+import type { Outside } from "../../core/reply";
 import type { HistoryView } from "./history-view";
 import type { Window } from "./policy";
 
@@ -33,15 +34,6 @@ export function compose(history: HistoryView, window: Window, end: number = hist
     ...messagesAt(history, recalledIndexes(history, window)),
     ...history.slice(question, end),
   ];
-}
-
-export interface Outside {
-  /** How many of the history's messages the model did not see. */
-  omitted: number;
-  /** The messages that have left the window since the last reply. The history keeps them. */
-  left: readonly Message[];
-  /** The messages brought back for this turn alone. */
-  recalled: readonly Message[];
 }
 
 export function outsideWindow(history: HistoryView, window: Window, lastReportedStart: number): Outside {

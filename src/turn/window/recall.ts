@@ -1,6 +1,7 @@
 import { expectFunction, is, type Options, optional, readOptions } from "../../core/checks";
 import { breather } from "../../core/lifetime";
 import { Serial } from "../../core/serial";
+import type { Embedder } from "../../encoders/embedder";
 import { pinnedBefore, snapToTurn } from "./compose";
 import { lastQuestion } from "./history-view";
 import type { WindowView } from "./policy";
@@ -15,10 +16,17 @@ const recallOptions = {
   maxTurns: optional(is.integer(1), 2),
   /** The room kept for them. Default: an eighth of the window. */
   maxTokens: optional(is.integer(1)),
-  /** Searches by these vectors, one for each text, instead of by words. */
-  embed: optional((embed: Embed, name) => remembering(expectFunction(embed, name))),
+  /** Searches by vectors instead of by words: an embedder's, or those of a function that gives one for each text. */
+  embed: optional(readEmbed),
 };
 export interface RecallOptions extends Options<typeof recallOptions> {}
+
+function readEmbed(given: Embed | Pick<Embedder, "embed">, name: string): ReturnType<typeof remembering> {
+  if (typeof given === "function") return remembering(given);
+  expectFunction(given.embed, `${name}, or its embed,`);
+  // The start of a long message is enough to find it by.
+  return remembering((texts) => given.embed(texts, { truncate: true }));
+}
 
 const BATCH = 16;
 const MAX_TRIED = 8;

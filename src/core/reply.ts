@@ -1,9 +1,17 @@
-import type { ToolCall } from "../core/calls";
-import { hasCode } from "../core/errors";
-import type { Emit, ReplyEvent, StopReason, TokenLogprob, Usage } from "../core/generation";
-import { defer } from "../core/lifetime";
-import type { Message, Timings } from "../core/messages";
-import type { Outside } from "./window/compose";
+import type { ToolCall } from "./calls";
+import { hasCode } from "./errors";
+import type { Emit, ReplyEvent, StopReason, TokenLogprob, Usage } from "./generation";
+import { defer } from "./lifetime";
+import type { Message, Timings } from "./messages";
+
+export interface Outside {
+  /** How many of the history's messages the model did not see. */
+  omitted: number;
+  /** The messages that have left the window since the last reply. The history keeps them. */
+  left: readonly Message[];
+  /** The messages brought back for this turn alone. */
+  recalled: readonly Message[];
+}
 
 export interface WindowReport extends Outside {
   /** The tokens that the prompt and reply took, out of `size`. */
@@ -21,6 +29,8 @@ export interface ReplyResult<Value = undefined> {
   toolCalls: ToolCall[];
   logprobs?: TokenLogprob[];
   stopReason: StopReason;
+  /** Which of `stop` ended it, if one did and the engine tells. */
+  stopString?: string;
   /** The sum of `steps`, which has an entry for each time that the model ran. */
   usage: Usage;
   steps: Usage[];

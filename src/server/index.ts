@@ -1,0 +1,2 @@
+export type { OwnerOf } from "./access";
+export { createHandler, type HandlerOptions } from "./handler";
