@@ -45,7 +45,12 @@ test.each(pages.filter((page) => page !== DATABASES && examplesOf(page)))("the e
   const options = { host: "127.0.0.1", port: 0, apiKeys: [], modelName: "my-model", store: memoryStore() };
   const server = await startServer(await tinyEngine(), options);
   onTestFinished(server.drain);
-  await expectToRun(page, { OPENAI_BASE_URL: `${server.url}/v1`, OPENAI_API_KEY: "none" });
+  await expectToRun(page, {
+    OPENAI_BASE_URL: `${server.url}/v1`,
+    OPENAI_API_KEY: "none",
+    ANTHROPIC_BASE_URL: server.url,
+    ANTHROPIC_API_KEY: "none",
+  });
 });
 
 const { KVCHAT_TEST_POSTGRES: postgres, KVCHAT_TEST_REDIS: redis, KVCHAT_TEST_S3: s3 } = process.env;

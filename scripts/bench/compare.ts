@@ -34,12 +34,16 @@ function trial(scenario: string, name: string, { model, threads }: Plan): Figure
   }
 }
 
-/** Contenders take turns within each run, so that a noisy spell hits them alike. */
-export function compare(scenario: string, plan: Plan): { text: string; samples: Samples } {
+export function installPeers(): void {
   const peers = join(__dirname, "peers");
   if (!existsSync(join(peers, "node_modules")))
     execSync("npm install --ignore-scripts --no-package-lock", { cwd: peers, stdio: ["ignore", 2, 2] });
   stockTool("llama-server");
+}
+
+/** Contenders take turns within each run, so that a noisy spell hits them alike. */
+export function compare(scenario: string, plan: Plan): { text: string; samples: Samples } {
+  installPeers();
   const samples: Samples = {};
   for (let run = 1; run <= plan.runs; run++) {
     for (const name of scenarios[scenario]!.contenders.filter((each) => plan.only.test(each))) {

@@ -2,6 +2,7 @@ import { parseArgs } from "node:util";
 import { defaultThreads } from "kvchat/native";
 import { compare, type Plan } from "./compare";
 import { models } from "./models";
+import { embeddings } from "./own/embeddings";
 import { abort, footprint, idle, parsing, snapshot } from "./own/engine";
 import { erasing } from "./own/erasing";
 import { inputs } from "./own/inputs";
@@ -27,6 +28,7 @@ const own: Record<string, (plan: Plan) => Promise<string>> = {
   growth,
   history: longHistory,
   erasing,
+  embeddings,
   "tool-use": toolUse,
   facts,
   shift,

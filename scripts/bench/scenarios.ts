@@ -2,6 +2,7 @@ import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { words } from "../../test/support/random";
 import { llamaCppModels } from "../../test/support/vocabularies";
+import { agent } from "./agent";
 import { type BenchTool, type Chat, type Contender, LOOKUP, type Setup, type Turn } from "./contenders/contender";
 import { mean, median, repeated, timed } from "./statistics";
 import { FIFTY_TOOLS, FORMS } from "./structured";
@@ -229,6 +230,16 @@ export const scenarios: Record<string, Scenario> = {
         return { "TTFT, ms": median(firstMs(turns)), "decode, tokens/s": speed(turns), "cold, s": cold.firstMs / 1000 };
       },
     ],
+  },
+  agent: {
+    contenders: ["kvchat serve", "llama-server", "llama-server -fa off, slots saved"],
+    setup: {
+      contextSize: 8192,
+      parallel: 2,
+      folder: "",
+      template: join(llamaCppModels, "templates/Qwen-Qwen2.5-7B-Instruct.jinja"),
+    },
+    phases: [agent],
   },
   rewrite: {
     contenders: [

@@ -30,6 +30,9 @@ export interface ContextOptions extends Options<typeof contextOptions> {}
 export function readContextOptions(options: ContextOptions): ContextParameters {
   const read = readOptions(contextOptions, options, "the context options");
   const { size, sequences, batchSize = Math.min(size, 512), maxOutputs = sequences, threads = defaultThreads() } = read;
-  const embedding = (read.embeddings || read.ranks) && { embeddings: true, maxOutputs: batchSize };
-  return { ...read, batchSize, maxOutputs, threads, sharesThreads: read.threads === undefined, ...embedding };
+  const common = { ...read, threads, sharesThreads: read.threads === undefined };
+  if (!read.embeddings && !read.ranks) return { ...common, batchSize, maxOutputs };
+  // llama.cpp's pooling fails on a batch that the sequences do not divide.
+  const rounded = Math.ceil(batchSize / sequences) * sequences;
+  return { ...common, embeddings: true, size: size + rounded - batchSize, batchSize: rounded, maxOutputs: rounded };
 }

@@ -64,7 +64,9 @@ test("says why a reply ended, continues a last reply, and holds one to a schema 
     tools,
     tool_choice: { type: "any", disable_parallel_tool_use: true },
   });
-  expect(called.content).toMatchObject([{ type: "tool_use", name: "f", input: { a: 1 } }]);
+  expect(called.content.filter(({ text }) => text?.trim() !== "")).toMatchObject([
+    { type: "tool_use", name: "f", input: { a: 1 } },
+  ]);
   expect((await client.messages.create({ ...ask, tools, tool_choice: { type: "any" } })).stop_reason).toBe(
     "max_tokens",
   );

@@ -1,4 +1,5 @@
 import type { JsonObject } from "kvchat";
+import type OpenAI from "openai";
 
 export interface Setup {
   model: string;
@@ -39,6 +40,8 @@ export interface Contender {
   resume?(system: string): Promise<Chat>;
   /** The user's pause between turns. */
   pause?(): Promise<void>;
+  /** For scenarios that speak HTTP themselves. */
+  server?: { client(): OpenAI; restart(savesSlots: boolean): Promise<void> };
   /** Of a server, if there is one. */
   otherCpuMs?(): number;
   stop(): Promise<unknown>;

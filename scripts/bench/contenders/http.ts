@@ -21,23 +21,32 @@ export function llamaServer(setup: Setup, flags: string[] = [], extraBody: objec
 }
 
 export function kvchatServe(setup: Setup): Promise<Contender> {
-  const { model, contextSize, parallel, threads } = setup;
-  const flags = Object.entries({ model, "context-size": contextSize, threads, parallel }).flatMap(([name, value]) =>
-    value ? [`--${name}=${value}`] : [],
-  );
+  const { model, contextSize, parallel, threads, folder, template } = setup;
+  const given = {
+    model,
+    threads,
+    parallel,
+    "context-size": contextSize,
+    "cache-dir": folder,
+    "chat-template": template,
+  };
+  const flags = Object.entries(given).flatMap(([name, value]) => (value ? [`--${name}=${value}`] : []));
   return overHttp(setup, process.execPath, [join(root, "dist/src/cli/main.js"), "serve", ...flags], {});
 }
 
 async function overHttp(
-  { contextSize, folder }: Setup,
+  { contextSize, folder, parallel }: Setup,
   program: string,
   args: string[],
   extraBody: object,
 ): Promise<Contender> {
-  const { url, child } = await startOnLoopback(program, args);
-  const client = new OpenAI({ baseURL: `${url}/v1`, apiKey: "none", maxRetries: 0 });
-  const slot = async (action: string): Promise<{ n_written: number }> =>
-    (await fetch(`${url}/slots/0?action=${action}`, { method: "POST", body: '{"filename":"slot"}' })).json() as never;
+  let { url, child } = await startOnLoopback(program, args);
+  const connect = (): OpenAI => new OpenAI({ baseURL: `${url}/v1`, apiKey: "none", maxRetries: 0 });
+  let client = connect();
+  const slot = async (action: string, id = 0): Promise<{ n_written: number }> =>
+    (
+      await fetch(`${url}/slots/${id}?action=${action}`, { method: "POST", body: `{"filename":"slot${id}"}` })
+    ).json() as never;
   const saved = join(folder ?? "", "messages.json");
 
   function chatOf(messages: Messages, tools?: readonly BenchTool[]): Chat {
@@ -107,6 +116,17 @@ async function overHttp(
     async resume() {
       await slot("restore");
       return chatOf(JSON.parse(readFileSync(saved, "utf8")));
+    },
+    server: {
+      client: () => client,
+      async restart(savesSlots) {
+        const ids = savesSlots ? Array.from({ length: parallel ?? 1 }, (_, id) => id) : [];
+        for (const id of ids) await slot("save", id);
+        await Promise.all([once(child, "exit"), child.kill("SIGTERM")]);
+        ({ url, child } = await startOnLoopback(program, args));
+        client = connect();
+        for (const id of ids) await slot("restore", id);
+      },
     },
     otherCpuMs() {
       const path = `/proc/${child.pid}/stat`;

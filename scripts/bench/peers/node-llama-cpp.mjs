@@ -105,3 +105,12 @@ export async function nodeLlamaCpp(
     stop: () => llama.dispose(),
   };
 }
+
+export async function nodeLlamaCppEmbedder(modelPath, threads) {
+  const llama = await getLlama({ gpu: false, build: "never", maxThreads: threads, logLevel: "error" });
+  const context = await (await llama.loadModel({ modelPath })).createEmbeddingContext({ threads });
+  return {
+    embed: (texts) => Promise.all(texts.map((text) => context.getEmbeddingFor(text))),
+    stop: () => llama.dispose(),
+  };
+}
