@@ -41,7 +41,8 @@ void open(Context& context, llama_context_params params, bool sharesThreads) {
                      model.metadata("rope.scaling.type") != "yarn";
 
   if (!context.threads)
-    context.threads = sharesThreads ? commonPool(params.n_threads) : std::make_shared<ThreadPool>(params.n_threads);
+    context.threads =
+        sharesThreads ? commonPool(params.n_threads) : std::make_shared<ThreadPool>(params.n_threads);
   llama_attach_threadpool(context.llama, context.threads->ggml, context.threads->ggml);
 }
 

@@ -1,8 +1,7 @@
 #include "model.h"
 
-#include <ggml-cpp.h>
-
 #include <fit.h>
+#include <ggml-cpp.h>
 
 #include <algorithm>
 #include <optional>

@@ -232,7 +232,7 @@ export const scenarios: Record<string, Scenario> = {
     ],
   },
   agent: {
-    contenders: ["kvchat serve", "llama-server", "llama-server -fa off, slots saved"],
+    contenders: ["kvchat serve", "llama-server", "llama-server -fa off --cache-ram 0, slots saved"],
     setup: {
       contextSize: 8192,
       parallel: 2,

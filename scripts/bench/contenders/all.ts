@@ -26,6 +26,6 @@ export const contenders: Record<string, (setup: Setup) => Promise<Contender>> = 
   "llama-server --no-repack": server(["--no-repack"]),
   "llama-server -np 1 -fa off --cache-reuse 32": server(["-np", "1", "-fa", "off", "--cache-reuse", "32"]),
   "llama-server --spec-type ngram-simple": server(["--spec-type", "ngram-simple"]),
-  "llama-server -fa off, slots saved": server(["-fa", "off"]),
+  "llama-server -fa off --cache-ram 0, slots saved": server(["-fa", "off", "--cache-ram", "0"]),
   "no reuse": server([], { cache_prompt: false }),
 };
