@@ -1,5 +1,12 @@
-export type { Behaviour } from "./conversation/behaviour";
-export type { CallOptions, ConversationOptions, CreateOptions, SendOptions } from "./conversation/conversation";
+export type { Behaviour, ReplyDefaults } from "./conversation/behaviour";
+export type {
+  CallOptions,
+  ConversationOptions,
+  CreateOptions,
+  OpenOrCreateOptions,
+  SendOptions,
+  TurnOptions,
+} from "./conversation/conversation";
 export { Conversation } from "./conversation/conversation";
 export type { OwnerLocation } from "./conversation/deletion";
 export type { Branch } from "./conversation/history";
@@ -29,6 +36,7 @@ export { fromOpenAIMessages } from "./protocols/documents";
 export { fileStore } from "./stores/file";
 export { type MemoryStoreOptions, memoryStore } from "./stores/memory";
 export type { ConversationPage, ListOptions, Store, StoredRecord, StoreKey, StoreOptions } from "./stores/store";
+export type { ContextRequest, ContextSource } from "./turn/context";
 export type { ReplyOptions } from "./turn/reply-options";
 export type { Schema } from "./turn/tools/schema";
 export { type Tool, type ToolContext, type ToolOptions, tool } from "./turn/tools/tool";

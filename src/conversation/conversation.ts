@@ -13,7 +13,7 @@ import {
 } from "../core/checks";
 import type { Engine } from "../core/engine";
 import { expectEngine } from "../core/engine";
-import { KvchatError } from "../core/errors";
+import { hasCode, KvchatError } from "../core/errors";
 import { type JsonObject, parseJson } from "../core/json";
 import { type Message, type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
 import { Reply } from "../core/reply";
@@ -22,6 +22,7 @@ import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
 import { measureInputs } from "../turn/counting";
 import { type ReplyOptions, readReplyOptions } from "../turn/reply-options";
 import type { Schema, ValueOf } from "../turn/tools/schema";
+import { readTools } from "../turn/tools/tool";
 import { type Behaviour, behaviourOptions, conductOf } from "./behaviour";
 import type { OwnerLocation } from "./deletion";
 import { deleteConversation, deleteOwner } from "./deletion";
@@ -37,15 +38,29 @@ import { withoutMessage } from "./without-message";
 const conversationOptions = { ...transcriptOptions, ...behaviourOptions };
 export interface ConversationOptions extends Behaviour, Options<typeof transcriptOptions> {}
 
-export interface SendOptions<S extends Schema | undefined = undefined>
+const turnOptions = {
+  /** Shown to the model just before the question, through all of this turn's steps, and never stored. */
+  context: optional(isText),
+  /** For this turn, in place of the conversation's. */
+  tools: optional(readTools),
+};
+export interface TurnOptions<S extends Schema | undefined = undefined>
   extends ReplyOptions<S>,
+    Options<typeof turnOptions> {}
+
+export interface SendOptions<S extends Schema | undefined = undefined>
+  extends TurnOptions<S>,
     Pick<MessageInput, "pinned" | "metadata"> {}
+
+export interface OpenOrCreateOptions extends Omit<CreateOptions, "id"> {
+  id: string;
+}
 
 export interface CreateOptions extends ConversationOptions, Pick<StoreLocation, "store" | "signal"> {
   /** Default: a random one. */
   id?: string;
   /** Starts from a copy of this conversation, such as a fork or a restored snapshot. */
-  from?: Conversation;
+  from?: Conversation<object>;
 }
 
 const callOptions = {
@@ -66,7 +81,7 @@ type ReplyTo<S> = Reply<S extends undefined ? undefined : ValueOf<S>>;
  * const chat = new Conversation(engine, { system: "You help with orders." });
  * const { text } = await chat.send("My order is 1182.");
  */
-export class Conversation {
+export class Conversation<State extends object = JsonObject> {
   #runner: Runner;
   #coldReason: string | undefined;
   /** Messages whose `erase` failed, perhaps after they had left the history. */
@@ -74,20 +89,27 @@ export class Conversation {
 
   constructor(engine: Engine, options: ConversationOptions = {}) {
     readOptions(conversationOptions, options, "the conversation options");
-    const { system, owner, state, ...behaviour } = options;
-    const transcript = new Transcript({ system, owner, state });
+    const { system, owner, state, title, ...behaviour } = options;
+    const transcript = new Transcript({ system, owner, state, title });
     this.#runner = new Runner(transcript, conductOf(engine, transcript, behaviour));
   }
 
   /** Takes the result of `toJSON`, parsed or as text. */
-  static fromJSON(engine: Engine, json: ConversationJson | string, behaviour: Behaviour = {}): Conversation {
+  static fromJSON<State extends object = JsonObject>(
+    engine: Engine,
+    json: ConversationJson | string,
+    behaviour: Behaviour = {},
+  ): Conversation<State> {
     const saved = typeof json === "string" ? parseJson<ConversationJson>(json, "The saved conversation") : json;
     const transcript = Transcript.fromJSON(saved);
     return Conversation.#of(new Runner(transcript, conductOf(engine, transcript, behaviour)));
   }
 
   /** A new conversation that is saved to `store` at every change. `CONFLICT` if the id is taken. */
-  static async create(engine: Engine, options: CreateOptions): Promise<Conversation> {
+  static async create<State extends object = JsonObject>(
+    engine: Engine,
+    options: CreateOptions,
+  ): Promise<Conversation<State>> {
     const {
       store,
       id = randomUUID(),
@@ -96,10 +118,11 @@ export class Conversation {
       system,
       owner,
       state,
+      title,
       ...behaviour
     } = expectObject(options, "the options");
     if (from !== undefined && !(from instanceof Conversation)) throw invalid("a Conversation", "from", from);
-    const identity = { id, system, owner, state };
+    const identity = { id, system, owner, state, title };
     const journal = new Journal({ store, id, owner: owner === undefined ? from?.owner : owner, signal });
     const transcript = from ? from.#transcript.copy(identity) : new Transcript(identity);
     const conduct = conductOf(engine, transcript, behaviour);
@@ -108,13 +131,32 @@ export class Conversation {
   }
 
   /** `NOT_FOUND` if the store has no such conversation for this owner. */
-  static async open(engine: Engine, options: StoreLocation & Behaviour): Promise<Conversation> {
+  static async open<State extends object = JsonObject>(
+    engine: Engine,
+    options: StoreLocation & Behaviour,
+  ): Promise<Conversation<State>> {
     const { store, id, owner, signal, ...behaviour } = expectObject(options, "the options");
     const journal = new Journal({ store, id, owner, signal });
     const transcript = await withSignals([signal, expectEngine(engine).disposal], (either) =>
       Transcript.open(journal, either),
     );
     return Conversation.#of(new Runner(transcript, conductOf(engine, transcript, behaviour)));
+  }
+
+  /** Opens the conversation, or creates it. `system`, `state`, `title` and `from` count only then. */
+  static async openOrCreate<State extends object = JsonObject>(
+    engine: Engine,
+    options: OpenOrCreateOptions,
+  ): Promise<Conversation<State>> {
+    const { system: _system, state: _state, title: _title, from, ...location } = expectObject(options, "the options");
+    const open = (): Promise<Conversation<State>> => Conversation.open(engine, { owner: from?.owner, ...location });
+    return open().catch(async (missing) => {
+      if (!hasCode(missing, "NOT_FOUND")) throw missing;
+      // Another request may have created it meanwhile.
+      return Conversation.create<State>(engine, options).catch((error) =>
+        hasCode(error, "CONFLICT") ? open() : Promise.reject(error),
+      );
+    });
   }
 
   /**
@@ -131,12 +173,16 @@ export class Conversation {
   }
 
   /** Opens a file from `save`. If its KV state cannot be used, `coldReason` says why and the next turn rebuilds it. */
-  static async restore(engine: Engine, path: string, behaviour: Behaviour = {}): Promise<Conversation> {
+  static async restore<State extends object = JsonObject>(
+    engine: Engine,
+    path: string,
+    behaviour: Behaviour = {},
+  ): Promise<Conversation<State>> {
     const { conversation, kv } = await readSnapshot(expectString(path, "path"));
     const transcript = await Transcript.fromRecords([conversation], path);
     // Nothing in the file is believed beyond this conversation: neither its KV state, nor whose it says that it is.
     transcript.seal = randomUUID();
-    const chat = Conversation.#of(new Runner(transcript, conductOf(engine, transcript, behaviour)));
+    const chat = Conversation.#of<State>(new Runner(transcript, conductOf(engine, transcript, behaviour)));
     if (typeof kv === "string") chat.#coldReason = kv;
     else if (engine.snapshots === undefined) chat.#coldReason = "This engine holds no KV state";
     else
@@ -144,8 +190,8 @@ export class Conversation {
     return chat;
   }
 
-  static #of(runner: Runner): Conversation {
-    const chat = new Conversation(runner.conduct.engine);
+  static #of<State extends object>(runner: Runner): Conversation<State> {
+    const chat = new Conversation<State>(runner.conduct.setting.engine);
     chat.#runner = runner;
     return chat;
   }
@@ -158,17 +204,21 @@ export class Conversation {
     return this.#transcript.system;
   }
 
+  get title(): string | undefined {
+    return this.#transcript.title;
+  }
+
   get owner(): string | undefined {
     return this.#transcript.owner;
   }
 
   /** The application's own JSON, saved with each change and never shown to the model. */
-  get state(): JsonObject {
-    return this.#transcript.state;
+  get state(): State {
+    return this.#transcript.state as State;
   }
 
-  set state(state: JsonObject) {
-    this.#transcript.state = expectObject(state, "state");
+  set state(state: State | object) {
+    this.#transcript.state = expectObject(state as JsonObject, "state");
   }
 
   /** The current branch, without the system prompt: frozen, and never shortened by truncation. */
@@ -203,12 +253,12 @@ export class Conversation {
   }
 
   /** Answers the last user message again, on a new branch; or for the first time, after `append`. */
-  regenerate<const S extends MaybeSchema = undefined>(options: ReplyOptions<S> = {}): ReplyTo<S> {
+  regenerate<const S extends MaybeSchema = undefined>(options: TurnOptions<S> = {}): ReplyTo<S> {
     return this.#reply(() => [options, () => place.regeneration(this.#transcript.history)]);
   }
 
   /** Gives the results of all pending tool calls, and lets the model go on. */
-  answer<const S extends MaybeSchema = undefined>(answers: Answers, options: ReplyOptions<S> = {}): ReplyTo<S> {
+  answer<const S extends MaybeSchema = undefined>(answers: Answers, options: TurnOptions<S> = {}): ReplyTo<S> {
     return this.#reply(() => [options, () => place.answers(this.#transcript.history, answers)]);
   }
 
@@ -216,7 +266,7 @@ export class Conversation {
   async append(messages: MessageInput | readonly MessageInput[], options?: CallOptions): Promise<readonly Message[]> {
     const list = [...expectArray(Array.isArray(messages) ? messages : [messages], "messages")];
     return this.#runner.change(signalOf(options), async (signal) => {
-      const added = await withGrace(signal, "countTokens", measureInputs(this.#runner.conduct.engine, list));
+      const added = await withGrace(signal, "countTokens", measureInputs(this.#runner.conduct.setting.engine, list));
       await this.#transcript.commit(chain(place.atEnd(this.#transcript.history, added).parent, added), signal);
       return added;
     });
@@ -230,7 +280,7 @@ export class Conversation {
     await this.#runner.prefill(isText(draft, "draft"), signalOf(options));
   }
 
-  /** Erases every message on every branch, from the store and the caches too. The system prompt and `state` stay. */
+  /** Erases every message on every branch, from the store and the caches too. The system prompt, title and `state` stay. */
   async clear(options?: CallOptions): Promise<void> {
     await this.#runner.change(signalOf(options), (signal) =>
       this.#runner.erasing(signal, () => this.#transcript.clear(signal)),
@@ -270,7 +320,7 @@ export class Conversation {
   }
 
   /** An independent copy of the finished turns, which shares their cached tokens. It is in no store. */
-  fork(): Conversation {
+  fork(): Conversation<State> {
     return Conversation.#of(this.#runner.fork());
   }
 
@@ -280,7 +330,25 @@ export class Conversation {
     const read = () => ({ json: this.toJSON(), prompt: this.#runner.nextPrompt() });
     const { json, prompt } = await this.#runner.whenQuiet(signalOf(options), read);
     // The messages matter; they are saved even if the engine is gone.
-    await writeSnapshot(path, json, await this.#runner.conduct.engine.snapshots?.export(prompt).catch(() => undefined));
+    await writeSnapshot(
+      path,
+      json,
+      await this.#runner.conduct.setting.engine.snapshots?.export(prompt).catch(() => undefined),
+    );
+  }
+
+  /** Changes the system prompt from the next turn on, or removes it. That turn evaluates its whole window again. */
+  async setSystem(system: string | undefined, options?: CallOptions): Promise<void> {
+    const read = transcriptOptions.system(system, "system") ?? null;
+    await this.#runner.change(signalOf(options), (signal) => this.#transcript.commit({}, signal, { system: read }));
+  }
+
+  /** Names the conversation in `store.list`, or removes its name. The model never sees it. */
+  async setTitle(title: string | undefined, options?: CallOptions): Promise<void> {
+    const read = transcriptOptions.title(title, "title") || null;
+    await this.#runner.change(signalOf(options), (signal) => this.#transcript.commit({}, signal, { title: read }), {
+      keepsWorkAhead: true,
+    });
   }
 
   /** Stores `state` now, instead of with the next change. */
@@ -304,12 +372,17 @@ export class Conversation {
   }
 
   /** `prepare` runs at the call, and the function that it returns when the turn's time has come. */
-  #reply<Value>(prepare: () => [ReplyOptions<MaybeSchema>, () => Placement]): Reply<Value> {
+  #reply<Value>(prepare: () => [TurnOptions<MaybeSchema>, () => Placement]): Reply<Value> {
     const startedAt = performance.now();
     return new Reply<unknown>(async (emit, signal) => {
       const [given, findPlace] = prepare();
-      const options = readReplyOptions(given, this.#runner.conduct.tools);
-      return this.#runner.reply({ ...options, signal, emit, startedAt }, findPlace);
+      const { context, tools: ownTools, ...own } = expectObject(given, "the reply options");
+      const { defaults, setting } = this.#runner.conduct;
+      const turn = readOptions(turnOptions, { context, tools: ownTools }, "the reply options");
+      const chosen = Object.entries(own).filter(([name, value]) => value !== undefined || !(name in defaults));
+      const tools = turn.tools ?? setting.tools;
+      const options = readReplyOptions({ ...defaults, ...Object.fromEntries(chosen) }, tools);
+      return this.#runner.reply({ ...options, context: turn.context, tools, signal, emit, startedAt }, findPlace);
     }) as Reply<Value>;
   }
 }

@@ -114,7 +114,8 @@ export class Journal {
     write: (store: Store, record: StoredRecord) => Promise<boolean>,
   ): Promise<boolean> {
     const store = guarded(this.store, signal);
-    const record = { version: THIS_PROCESS + randomBytes(8).toString("hex"), data };
+    const title = data.title === undefined ? {} : { title: String(data.title ?? "") };
+    const record = { version: THIS_PROCESS + randomBytes(8).toString("hex"), data, ...title };
     const hasArrived = async (): Promise<boolean> =>
       (await store.read(this.key)).some(({ version }) => version === record.version);
     this.#unanswered.add(record.version);

@@ -5,11 +5,13 @@ import { eraseFromCaches } from "../core/erasure";
 import { hasCode, KvchatError } from "../core/errors";
 import type { ReplyResult } from "../core/reply";
 import { Serials } from "../core/serial";
-import { ONLY_GRACE, withGrace, withSignals } from "../core/signals";
+import { ONLY_GRACE, untilAborted, withGrace, withSignals } from "../core/signals";
+import { readContext } from "../turn/context";
 import { Lookahead, SUPERSEDED } from "../turn/lookahead";
-import { refuseFromHandler } from "../turn/tools/reentry";
+import { asHandlersOf, refuseFromHandler } from "../turn/tools/reentry";
 import { runTurn, type TurnInput } from "../turn/turn";
 import { compose } from "../turn/window/compose";
+import { lastQuestion } from "../turn/window/history-view";
 import type { SavedWindow } from "../turn/window/policy";
 import { requestOf, type Setting } from "../turn/window/selector";
 import { type Conduct, homeOf } from "./behaviour";
@@ -18,7 +20,7 @@ import { Transcript } from "./transcript";
 
 type Signal = AbortSignal | undefined;
 type Task<T> = (signal: AbortSignal) => Promise<T>;
-export type Asked = Omit<TurnInput, "history" | "window" | "inputs" | "waiter">;
+export type Asked = Omit<TurnInput, "history" | "window" | "inputs" | "waiter"> & Pick<Setting, "tools" | "context">;
 
 /** A fork's blobs are linked to each of these, so a long line of forks keeps only its nearest and its first. */
 const MAX_ANCESTORS = 8;
@@ -58,7 +60,11 @@ export class Runner {
   }
 
   fork(): Runner {
-    return new Runner(this.transcript.copy(), { ...this.conduct, memo: new Map() }, this);
+    return new Runner(
+      this.transcript.copy(),
+      { ...this.conduct, setting: { ...this.conduct.setting, memo: new Map() } },
+      this,
+    );
   }
 
   /** The prompt up to where the next message's text will go. */
@@ -88,10 +94,13 @@ export class Runner {
 
   async reply(asked: Asked, findPlace: () => Placement): Promise<ReplyResult<unknown>> {
     let hasStarted = false;
-    const run = (placement: Placement): ReturnType<typeof runTurn> => {
+    const run = (placement: Placement, context?: string): ReturnType<typeof runTurn> => {
       const { history } = this.transcript;
       const before = { history: history.view(placement.parent), window: history.windowAt(placement.parent) };
-      return runTurn(this.#setting, { ...asked, ...before, inputs: placement.inputs, waiter: this.#queue });
+      return runTurn(
+        { ...this.#setting, tools: asked.tools, context },
+        { ...asked, ...before, inputs: placement.inputs, waiter: this.#queue },
+      );
     };
     try {
       return await withSignals([asked.signal, asked.generation.signal], (either) =>
@@ -99,7 +108,7 @@ export class Runner {
           hasStarted = true;
           this.transcript.checkState();
           const placement = findPlace();
-          const outcome = await run(placement);
+          const outcome = await run(placement, asked.context ?? (await this.#contextFor(placement, signal)));
           await this.transcript.commit(changeOf(this.transcript.history, placement, outcome), signal);
           this.#lookAhead().startWhenIdle();
           return outcome.result;
@@ -138,6 +147,30 @@ export class Runner {
     await this.#eraseCaches(signal, { keepsHistory: true });
   }
 
+  async #contextFor({ parent, inputs }: Placement, signal: AbortSignal): Promise<string | undefined> {
+    const { context } = this.conduct;
+    if (context === undefined) return undefined;
+    const { history, owner } = this.transcript;
+    const before = history.view(parent);
+    const question = (inputs.find(({ role }) => role === "user") ?? lastQuestion(before))?.content ?? "";
+    const request = {
+      question,
+      owner,
+      signal,
+      // Copying a long history is left to those who want it.
+      get messages() {
+        return before.slice(0, before.length);
+      },
+    };
+    try {
+      return readContext(await untilAborted(signal, () => asHandlersOf(this.#queue, async () => context(request))));
+    } catch (error) {
+      // The turn then ends as any aborted one does.
+      if (signal.aborted) return undefined;
+      throw error;
+    }
+  }
+
   get #queue(): string {
     const { journal, owner, id, createdAt, nonce } = this.transcript;
     return journal ? JSON.stringify([owner, id, createdAt, nonce]) : this.#ownQueue;
@@ -147,19 +180,19 @@ export class Runner {
     const { system, createdAt: time } = this.transcript;
     this.#hasErasedText ||= isVoid(this.#inherited);
     const home = { ...homeOf(this.transcript), ...(this.#hasErasedText && { cacheKey: undefined }) };
-    return { ...this.conduct, ...home, system, time, claim: this.#claim };
+    return { ...this.conduct.setting, ...home, system, time, claim: this.#claim };
   }
 
   async #inTurn<T>(callers: Signal, task: Task<T>): Promise<T> {
     refuseFromHandler(this.#queue);
-    return withSignals([callers, this.conduct.engine.disposal], (signal) =>
+    return withSignals([callers, this.conduct.setting.engine.disposal], (signal) =>
       queues.run(this.#queue, () => task(signal).finally(() => this.#noticeErasure(signal)), signal),
     );
   }
 
   /** The policy's indexes may have text that another object has erased. */
   #renew(claim: Claim): void {
-    if (isVoid(this.#claim)) this.conduct.memo.clear();
+    if (isVoid(this.#claim)) this.conduct.setting.memo.clear();
     this.#claim = claim;
   }
 
@@ -172,8 +205,11 @@ export class Runner {
       this.#claim = this.#newClaim();
       return this.nextPrompt();
     };
-    this.conduct.memo.clear();
-    return eraseFromCaches(this.conduct.engine, this.#holders.slice(0, 1), { signal, ...(keepsHistory && { kept }) });
+    this.conduct.setting.memo.clear();
+    return eraseFromCaches(this.conduct.setting.engine, this.#holders.slice(0, 1), {
+      signal,
+      ...(keepsHistory && { kept }),
+    });
   }
 
   /** Whoever erased the text could not reach this process's memory, nor what it has written since. */

@@ -2,8 +2,8 @@ import { isDeepStrictEqual } from "node:util";
 import { expectObject } from "../core/checks";
 import { frozenJson, type JsonObject } from "../core/json";
 
-export function stateText(state: JsonObject): string {
-  return JSON.stringify(frozenJson(expectObject(state, "state"), "state"));
+export function stateText(state: object): string {
+  return JSON.stringify(frozenJson(expectObject(state as JsonObject, "state"), "state"));
 }
 
 /**

@@ -13,6 +13,7 @@ export interface ConversationJson extends ChangeJson {
   id: string;
   createdAt: number;
   system?: string;
+  title?: string;
   owner?: string;
   /** In a fork or copy: names the conversation that it goes back to. */
   lineage?: string;
@@ -24,10 +25,18 @@ export const transcriptOptions = {
   /** Whose conversation this is. Past the system prompt, cached tokens are shared only within an owner. */
   owner: isOwner,
   state: optional(stateText, {}),
+  /** Its name in `store.list`, of at most 256 characters. */
+  title: optional(isKey),
 };
 
-type Identity = Partial<Omit<ConversationJson, keyof ChangeJson>> & { seal?: string; nonce?: string };
-type StoredChange = ChangeJson & { state?: JsonObject };
+type Identity = Partial<Omit<ConversationJson, keyof ChangeJson | "state">> & {
+  state?: object;
+  seal?: string;
+  nonce?: string;
+};
+/** A change to what stands above the messages. Null removes it. */
+type Heading = { system?: string | null; title?: string | null };
+type StoredChange = ChangeJson & Heading & { state?: JsonObject };
 type Signal = AbortSignal | undefined;
 
 const MESSAGES_AT_ONCE = 200;
@@ -36,7 +45,8 @@ const MESSAGES_AT_ONCE = 200;
 export class Transcript {
   readonly id: string;
   readonly createdAt: number;
-  readonly system: string | undefined;
+  system: string | undefined;
+  title: string | undefined;
   readonly owner: string | undefined;
   /** The same in a conversation, its forks and their copies, which may share cached tokens without an owner. */
   readonly lineage: string;
@@ -49,11 +59,22 @@ export class Transcript {
   journal: Journal | undefined;
   #storedState: string;
 
-  constructor({ id = randomUUID(), createdAt = Date.now(), system, owner, state, lineage, seal, nonce }: Identity) {
-    const read = readOptions(transcriptOptions, { system, owner, state }, "the conversation options");
+  constructor({
+    id = randomUUID(),
+    createdAt = Date.now(),
+    system,
+    title,
+    owner,
+    state,
+    lineage,
+    seal,
+    nonce,
+  }: Identity) {
+    const read = readOptions(transcriptOptions, { system, title, owner, state }, "the conversation options");
     this.id = isKey(id, "id");
     this.createdAt = isTime(createdAt, "createdAt");
     this.system = read.system;
+    this.title = read.title || undefined;
     this.owner = read.owner;
     this.lineage = optional(is.string(), this.#ownLineage)(lineage, "lineage");
     this.seal = optional(isKey)(seal, "seal");
@@ -75,6 +96,7 @@ export class Transcript {
       const state = changes.findLast((change) => change?.state)?.state;
       const transcript = new Transcript({ ...identityOf(records[0] as ConversationJson), state });
       await applyAll(transcript.history, changes);
+      for (const change of changes) transcript.#applyHeading(change);
       return transcript;
     } catch (cause) {
       if ((cause as KvchatError).code === "UNSUPPORTED") throw cause;
@@ -89,9 +111,15 @@ export class Transcript {
   }
 
   /** A conversation of its own, with the same messages, which is in no store. */
-  copy({ id, system = this.system, owner = this.owner, state = this.state }: Identity = {}): Transcript {
+  copy({
+    id,
+    system = this.system,
+    title = this.title,
+    owner = this.owner,
+    state = this.state,
+  }: Identity = {}): Transcript {
     const { createdAt, lineage, seal } = this;
-    const copy = new Transcript({ id, system, owner, state, createdAt, lineage, seal });
+    const copy = new Transcript({ id, system, title, owner, state, createdAt, lineage, seal });
     copy.history.apply(this.history.toChange());
     return copy;
   }
@@ -118,11 +146,11 @@ export class Transcript {
   }
 
   /** The state is saved with every change. */
-  async commit(change: Change, signal: Signal): Promise<void> {
+  async commit(change: Change, signal: Signal, heading: Heading = {}): Promise<void> {
     for (const { journal } = this; journal; ) {
       const state = stateText(this.state);
       const changed = state !== this.#storedState && { state: JSON.parse(state) };
-      if (await journal.append({ ...writeChange(change), ...changed } as JsonObject, signal)) {
+      if (await journal.append({ ...writeChange(change), ...heading, ...changed } as JsonObject, signal)) {
         this.#storedState = state;
         break;
       }
@@ -130,6 +158,7 @@ export class Transcript {
       if (news === undefined || news.isWhole) throw journal.conflict();
     }
     this.history.apply(change);
+    this.#applyHeading(heading);
   }
 
   /** Saves windows that were chosen ahead of time, unless the log has moved on. */
@@ -169,6 +198,13 @@ export class Transcript {
     this.#storedState = stored;
     if (whole) this.history.apply({ ...whole.history.toChange(), clear: true });
     else await applyAll(this.history, changes);
+    for (const change of whole ? [{ system: whole.system ?? null, title: whole.title ?? null }] : changes)
+      this.#applyHeading(change);
+  }
+
+  #applyHeading({ system, title }: Heading): void {
+    if (system !== undefined) this.system = optional(is.string())(system ?? undefined, "system");
+    if (title !== undefined) this.title = optional(is.string())(title ?? undefined, "title") || undefined;
   }
 
   get #ownLineage(): string {
@@ -176,8 +212,15 @@ export class Transcript {
   }
 
   #jsonWith(change: Change): ConversationJson {
-    const { id, createdAt, system, owner, lineage } = this;
-    const identity = { id, createdAt, system, owner, ...(lineage !== this.#ownLineage && { lineage }) };
+    const { id, createdAt, system, title, owner, lineage } = this;
+    const identity = {
+      id,
+      createdAt,
+      system,
+      ...(title && { title }),
+      owner,
+      ...(lineage !== this.#ownLineage && { lineage }),
+    };
     return { version: 1, ...identity, state: JSON.parse(stateText(this.state)), ...writeChange(change) };
   }
 

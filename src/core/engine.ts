@@ -44,6 +44,8 @@ export interface PromptRequest extends Home {
   readonly templateVariables?: JsonObject;
   /** The prompt goes on past any reasoning, to where the reply's text begins. */
   readonly opensText?: true;
+  /** From this index on, the messages hold or follow text that must never reach the disk. */
+  readonly unstoredFrom?: number;
   /** What a template that prints the date takes for now, in milliseconds since 1970. */
   readonly time: number;
   /** Allows approximate reuse by shifting, among requests that give the same value. */

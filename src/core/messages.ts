@@ -45,10 +45,16 @@ export interface MessageInput {
   /** Keeps the message's turn in the window when older ones leave. */
   pinned?: boolean;
   /** The application's own; never shown to the model. */
+  metadata?: object;
+}
+
+/** An input once it has been checked. */
+export interface ReadMessage extends MessageInput {
   metadata?: JsonObject;
 }
 
 export interface Message extends Readonly<MessageInput>, PromptMessage {
+  readonly metadata?: JsonObject;
   readonly id: string;
   /** Milliseconds since 1970. */
   readonly time: number;
@@ -58,16 +64,16 @@ export interface Message extends Readonly<MessageInput>, PromptMessage {
   readonly timings?: Timings;
 }
 
-export function readMessageInput(input: MessageInput, name: string): MessageInput {
+export function readMessageInput(input: MessageInput, name: string): ReadMessage {
   return readMessage(input, name, INPUT);
 }
 
 /** Without the limits on input: what was stored must open. */
-export function readStoredMessage(input: MessageInput, name: string): MessageInput {
+export function readStoredMessage(input: MessageInput, name: string): ReadMessage {
   return readMessage(input, name, STORED);
 }
 
-function readMessage(input: MessageInput, name: string, checks: typeof INPUT): MessageInput {
+function readMessage(input: MessageInput, name: string, checks: typeof INPUT): ReadMessage {
   const { role, content, reasoning, toolCalls = [], toolCallId, pinned, metadata } = expectObject(input, name);
   const calls = checks.calls(toolCalls, `the calls of ${name}`);
   if (role !== "assistant" && (calls.length > 0 || reasoning))
@@ -79,7 +85,9 @@ function readMessage(input: MessageInput, name: string, checks: typeof INPUT): M
     ...(calls.length > 0 && { toolCalls: Object.freeze(calls) }),
     ...(role === "tool" && { toolCallId: checks.callId(toolCallId as string, `the call id of ${name}`) }),
     ...(expectBoolean(pinned ?? false, "pinned") && { pinned }),
-    ...(metadata !== undefined && { metadata: frozenJson(expectObject(metadata, "metadata"), "metadata") }),
+    ...(metadata !== undefined && {
+      metadata: frozenJson(expectObject(metadata as JsonObject, "metadata"), "metadata"),
+    }),
   };
 }
 

@@ -15,7 +15,7 @@ const STOP_REASONS: Partial<Record<StopReason, string>> = {
 };
 
 export function anthropicMessage(given: unknown, { modelName: model, send, ignore }: Surroundings): Translation {
-  const { request, isStreamed, user } = readMessagesRequest(given, ignore);
+  const { request, isStreamed, onlyWarms, user } = readMessagesRequest(given, ignore);
   const head = { id: `msg_${randomUUID().replaceAll("-", "")}`, type: "message", role: "assistant", model };
   const announce = (type: string, fields: object = {}): void => void (isStreamed && send({ type, ...fields }, type));
   const blocks = new Blocks(announce);
@@ -28,12 +28,12 @@ export function anthropicMessage(given: unknown, { modelName: model, send, ignor
       announce("message_start", { message: { ...head, content: [], stop_reason: null, stop_sequence: null, usage } });
     },
     keepAlive: () => announce("ping"),
-    onEvent: (event) => blocks.add(event),
+    onEvent: (event) => onlyWarms || blocks.add(event),
     async finish([completion]) {
       const { stopReason, stopString, window } = completion;
       const ending = { stop_reason: STOP_REASONS[stopReason] ?? "end_turn", stop_sequence: stopString ?? null };
       const counts = { usage: usageOf(completion), omitted_messages: window.omitted };
-      if (!isStreamed) return { ...head, content: contentOf(completion), ...ending, ...counts };
+      if (!isStreamed) return { ...head, content: onlyWarms ? [] : contentOf(completion), ...ending, ...counts };
       blocks.close();
       announce("message_delta", { delta: ending, ...counts });
       return void announce("message_stop");

@@ -2,6 +2,7 @@ import * as v from "valibot";
 import type { ToolChoice } from "../core/calls";
 import { generationOptions } from "../core/generation-options";
 import { MAX_MESSAGES, type MessageInput } from "../core/messages";
+import { checkToolChoice } from "../turn/reply-options";
 import { MAX_TOOLS } from "../turn/tools/tool";
 import type { CompletionRequest } from "../turn/whole-history/complete";
 import { ApiError } from "./api-error";
@@ -24,6 +25,8 @@ const textBlock = v.object({ type: v.literal("text"), text: v.string() });
 const documentBlock = v.object({
   type: v.literal("document"),
   source: v.object({ type: v.string(), data: maybe(v.string()) }),
+  title: maybe(v.string()),
+  context: maybe(v.string()),
 });
 const plainBlocks = textOr(byType([textBlock, documentBlock]), fromText);
 const block = byType([
@@ -31,7 +34,13 @@ const block = byType([
   documentBlock,
   v.object({ type: v.literal("thinking"), thinking: v.string() }),
   v.object({ type: v.literal("tool_use"), id: v.string(), name: v.string(), input: jsonObject }),
-  v.object({ type: v.literal("tool_result"), tool_use_id: v.string(), content: maybe(plainBlocks), is_error: flag }),
+  v.object({
+    type: v.literal("tool_result"),
+    tool_use_id: v.string(),
+    content: maybe(plainBlocks),
+    is_error: flag,
+    status: maybe(v.string()),
+  }),
 ]);
 const message = v.object({ role: v.picklist(["user", "assistant", "system"]), content: textOr(block, fromText) });
 const customTool = v.object({
@@ -45,7 +54,7 @@ const fields = {
   ...samplingFields,
   system: maybe(plainBlocks),
   messages: v.pipe(v.array(message), v.maxLength(MAX_MESSAGES)),
-  max_tokens: tokenLimit,
+  max_tokens: v.optional(v.lazy((given) => (given === 0 ? v.literal(0) : tokenLimit))),
   stop_sequences: like(generationOptions.stop),
   tools: maybe(v.pipe(v.array(byType([customTool], "custom")), v.maxLength(MAX_TOOLS))),
   tool_choice: maybe(
@@ -71,7 +80,7 @@ const UNREADABLE = /^(image|document|search_result|container_upload|compaction|t
 export function readMessagesRequest(
   given: unknown,
   ignore: Ignore,
-): { request: CompletionRequest; isStreamed: boolean; user?: string } {
+): { request: CompletionRequest; isStreamed: boolean; onlyWarms: boolean; user?: string } {
   const body = readBody(fields, given, ignore);
   // Told this, the SDK sends the whole history instead, which is as warm and leaves nothing to store.
   if (body.thread?.type === "continue")
@@ -86,22 +95,26 @@ export function readMessagesRequest(
     return [];
   });
   const thinks = thinking !== undefined && thinking.type !== "disabled";
+  const [tools, toolChoice] = [fromOpenAITools(functions), toolChoiceOf(choice)];
+  checkToolChoice(toolChoice, tools, "tool_choice");
+  // This is how Anthropic's clients fill the cache ahead of time.
+  const onlyWarms = body.max_tokens === 0;
   const request = {
     ...samplingOf(body),
     messages: [
       ...(system.length > 0 ? [{ role: "system" as const, content: system.join("\n\n") }] : []),
       ...messagesOf(body.messages, ignore),
     ],
-    maxTokens: body.max_tokens,
+    maxTokens: onlyWarms ? 1 : body.max_tokens,
     stop: body.stop_sequences,
-    tools: fromOpenAITools(functions),
-    toolChoice: toolChoiceOf(choice),
+    tools,
+    toolChoice,
     parallelCalls: choice?.disable_parallel_tool_use ? false : undefined,
     reasoning: thinks && (output?.effort ?? true),
     reasoningBudget: thinks ? thinking.budget_tokens : undefined,
     schema: output?.format ?? body.output_format,
   };
-  return { request, isStreamed: body.stream ?? false, user: userOf({ user: body.metadata?.user_id }) };
+  return { request, isStreamed: body.stream ?? false, onlyWarms, user: userOf({ user: body.metadata?.user_id }) };
 }
 
 function messagesOf(messages: Fields<typeof fields>["messages"], ignore: Ignore): MessageInput[] {
@@ -109,9 +122,13 @@ function messagesOf(messages: Fields<typeof fields>["messages"], ignore: Ignore)
     const name = `messages[${index}].content`;
     const results = blocks
       .filter((each) => each.type === "tool_result")
-      .map(({ tool_use_id, content = [], is_error }) => {
+      .map(({ tool_use_id, content = [], is_error, status }) => {
         const text = textsOf(content, name, ignore).join("\n");
-        return { role: "tool", tool_call_id: tool_use_id, content: is_error ? `Error: ${text}` : text };
+        return {
+          role: "tool",
+          tool_call_id: tool_use_id,
+          content: is_error || status === "failed" ? `Error: ${text}` : text,
+        };
       });
     const texts = textsOf(
       blocks.filter((each) => each.type === "text" || each.type === "document" || each.type === "other"),
@@ -139,7 +156,8 @@ function textsOf(
 ): string[] {
   return blocks.flatMap((each) => {
     if (each.type === "text") return each.text;
-    if (each.type === "document" && each.source.type === "text") return each.source.data ?? "";
+    if (each.type === "document" && each.source.type === "text")
+      return [each.title, each.context, each.source.data].filter(Boolean).join("\n");
     const type = each.type === "other" ? each.name : each.type;
     if (UNREADABLE.test(type)) throw unsupported(name, `: it takes only text, and this has a block of type ${type}`);
     ignore(`content[].${type}`);

@@ -10,7 +10,7 @@ export type Ignore = (name: string) => void;
 /** Leaves room for a schema as deep as may be, in its wrappers. */
 const MAX_BODY_DEPTH = 128;
 /** Stands for a field's path, which is known only once the whole body has been read. */
-const HERE = "\0field";
+export const HERE = "\0field";
 const UNSUPPORTED = "\0unsupported";
 
 export function readBody<Entries extends v.ObjectEntries>(

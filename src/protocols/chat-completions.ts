@@ -43,13 +43,14 @@ export function chatCompletion(given: unknown, { modelName: model, send, ignore 
   const body = readBody(fields, given, ignore);
   const common = {
     ...new OfferedTools(body, ignore).options,
-    messages: readOpenAIMessages(body.messages, MAX_MESSAGES),
+    messages: readOpenAIMessages(body.messages, MAX_MESSAGES, (index) => `messages[${index}]`),
     maxTokens: body.max_completion_tokens ?? body.max_tokens,
     logprobs: body.logprobs ? (body.top_logprobs ?? 0) : undefined,
     schema: body.response_format,
     reasoning: body.reasoning_effort,
     templateVariables: body.chat_template_kwargs,
   };
+  if ((body.messages as { name?: unknown }[]).some(({ name }) => name)) ignore("messages[].name");
   const head = { id: `chatcmpl-${randomUUID()}`, created: secondsNow(), model };
   const sent: Sent[] = [];
   const sentOf = (index: number): Sent => {
@@ -59,11 +60,10 @@ export function chatCompletion(given: unknown, { modelName: model, send, ignore 
   const sendChunk = (own: object): void => send({ ...head, object: "chat.completion.chunk", ...own });
   const choice = (index: number, delta: object, logprobs: TokenLogprob[] | undefined): object => {
     sentOf(index).logprobs += logprobs?.length ?? 0;
-    return {
-      index,
-      delta: sentOf(index).chunks++ ? delta : { role: "assistant", ...delta },
-      logprobs: chancesOf(logprobs),
-    };
+    // The role has a chunk to itself, since OpenAI's SDK counts the logprobs of a first chunk twice.
+    if (sentOf(index).chunks++ === 0)
+      sendChunk({ choices: [{ index, delta: { role: "assistant" }, logprobs: null, finish_reason: null }] });
+    return { index, delta, logprobs: chancesOf(logprobs) };
   };
   return {
     requests: choicesOf(body).map((own) => ({ ...own, ...common })),

@@ -38,7 +38,11 @@ export async function embeddings(given: unknown, ignore: Ignore, embedder: Embed
   // Clients that send token ids have made them with OpenAI's vocabulary.
   if (!input.every((text) => typeof text === "string")) throw unsupported("input", ": it takes texts, not token ids");
   const usage = { prompt_tokens: 0, total_tokens: 0 };
-  const vectors = await embedder.embed(input, { ...caller, truncate, onUsage: countingInto(usage) });
+  const vectors = await embedder
+    .embed(input, { ...caller, truncate, onUsage: countingInto(usage) })
+    .catch((error: Error) => {
+      throw Object.assign(error, { message: error.message.replace("texts[", "input[") });
+    });
   const data = vectors.map((vector, index) => {
     const embedding =
       format === "base64"

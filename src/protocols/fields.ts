@@ -5,7 +5,7 @@ import { digest } from "../core/digest";
 import { type GenerationOptions, generationOptions } from "../core/generation-options";
 import type { JsonObject } from "../core/json";
 import { EFFORTS, type Reasoning, templateOptions } from "../core/template-options";
-import { like, maybe } from "./body";
+import { HERE, like, maybe } from "./body";
 
 export type Fields<Entries extends v.ObjectEntries> = v.InferOutput<v.ObjectSchema<Entries, undefined>>;
 
@@ -36,7 +36,8 @@ export const samplingFields = {
   min_p: like(generationOptions.minP),
 };
 
-export const userFields = { user: maybe(v.string()), safety_identifier: maybe(v.string()) };
+const userId = maybe(v.pipe(v.union([v.string(), v.number()]), v.transform(String)));
+export const userFields = { user: userId, safety_identifier: userId };
 
 /** Of chat completions and plain ones. */
 export const completionFields = {
@@ -65,6 +66,10 @@ export const replyFormat = maybe(
       schema: maybe(jsonObject),
       json_schema: maybe(v.object({ schema: maybe(jsonObject) })),
     }),
+    v.check(
+      ({ type, schema, json_schema }) => type !== "json_schema" || (json_schema?.schema ?? schema) !== undefined,
+      `${HERE} is of type json_schema, but has no schema`,
+    ),
     v.transform(({ type, schema, json_schema }) =>
       type === "text" ? undefined : (json_schema?.schema ?? schema ?? { type: "object" }),
     ),

@@ -17,20 +17,25 @@ interface LooseMessage {
   reasoning_content?: unknown;
   function_call?: unknown;
   tool_call_id?: string | null;
-  tool_calls?: { id?: string; function?: { name: string; arguments?: unknown } }[] | null;
+  tool_calls?: { id?: string; custom?: unknown; function?: { name: string; arguments?: unknown } }[] | null;
 }
 
 const MAX_SCHEMAS_LENGTH = 2 ** 20;
 const TEXT_PARTS = ["text", "input_text", "output_text", "reasoning_text"];
 
-export function readOpenAIMessages(messages: unknown, limit?: number): MessageInput[] {
+export function readOpenAIMessages(
+  messages: unknown,
+  limit?: number,
+  nameOf = (index: number): string => `message ${index + 1}`,
+): MessageInput[] {
   return Array.from(expectArray(messages as LooseMessage[], "messages", limit), (message, index) => {
-    const name = `message ${index + 1}`;
+    const name = nameOf(index);
     const { role, content, refusal, function_call, tool_calls, tool_call_id, ...rest } = expectObject(message, name);
     if (function_call) throw invalid("tool_calls, not the older function_call,", name, function_call);
     const reasoning = rest.reasoning_content ?? rest.reasoning;
     const lowered = typeof role === "string" ? role.trim().toLowerCase() : role;
     const toolCalls = expectArray(tool_calls ?? [], "tool_calls").map((call) => {
+      if (call?.custom) throw new KvchatError("UNSUPPORTED", `kvchat cannot read the custom tool call in ${name}`);
       const given = call?.function?.arguments ?? {};
       return { id: call?.id ?? newCallId(), name: call?.function?.name, arguments: resultText(given) };
     });
@@ -50,7 +55,9 @@ export function textOf(content: unknown, name: string): unknown {
   const texts = content.map((part) => {
     if (typeof part === "string") return part;
     if (TEXT_PARTS.includes(part?.type) && typeof part.text === "string") return part.text;
-    throw new KvchatError("UNSUPPORTED", `kvchat takes only text, but ${name} has a part of type "${part?.type}"`);
+    if (part?.type === "refusal" && typeof part.refusal === "string") return part.refusal;
+    const type = JSON.stringify(part?.type);
+    throw new KvchatError("UNSUPPORTED", `kvchat takes only text, but ${name} has a part of type ${type}`);
   });
   return texts.join("\n");
 }

@@ -1,8 +1,9 @@
 import * as v from "valibot";
 import { parseArguments, type ToolCall, type ToolChoice } from "../core/calls";
+import { checkToolChoice } from "../turn/reply-options";
 import { MAX_TOOLS } from "../turn/tools/tool";
 import type { CompletionRequest } from "../turn/whole-history/complete";
-import { byType, type Ignore, maybe, unsupported } from "./body";
+import { byType, type Ignore, maybe, refused, unsupported } from "./body";
 import { type Fields, flag, jsonObject } from "./fields";
 import { flatName, fromOpenAITools } from "./messages";
 
@@ -10,7 +11,8 @@ const described = { name: v.string(), description: maybe(v.string()) };
 /** Chat completions nest a function's fields, and the Responses API has them at the top. */
 const flattened = <Output>(schema: v.GenericSchema<unknown, Output>): v.GenericSchema<unknown, Output> =>
   v.pipe(
-    v.looseObject({}),
+    // Custom tools are served in the Responses API alone.
+    v.looseObject({ custom: refused() }),
     v.transform((given) => ({ ...given, ...(given.function as object) }) as unknown),
     schema,
   );
@@ -38,7 +40,7 @@ const allowedTools = v.object({
 const objectChoice = v.pipe(
   v.looseObject({}),
   v.transform((given) => ({ ...given, ...(given.allowed_tools as object) }) as unknown),
-  flattened(byType([...namedChoices, allowedTools])),
+  flattened(byType([...namedChoices, allowedTools], "function")),
 );
 
 export const toolList = v.pipe(
@@ -84,9 +86,11 @@ export class OfferedTools {
         parameters: TEXT_INPUT,
       };
     });
+    const [offered, toolChoice] = [fromOpenAITools(functions), toolChoiceOf(choice)];
+    checkToolChoice(toolChoice, offered, "tool_choice");
     this.options = {
-      tools: fromOpenAITools(functions),
-      toolChoice: toolChoiceOf(choice),
+      tools: offered,
+      toolChoice,
       parallelCalls: parallel_tool_calls,
     };
   }

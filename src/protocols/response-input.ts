@@ -4,6 +4,9 @@ import { byType, type Ignore, maybe, textOr, unsupported } from "./body";
 import { toolList } from "./openai-tools";
 import { type InputItem, joinItems } from "./response-items";
 
+/** Without these the history would be wrong: another provider's compaction, and results of tools that we cannot offer. */
+const UNREADABLE = /^compaction|_call_output$/;
+
 const call = { call_id: v.string(), name: v.string(), namespace: maybe(v.string()) };
 const result = { call_id: v.string(), output: v.unknown() };
 const typedItem = byType(
@@ -14,7 +17,7 @@ const typedItem = byType(
       content: maybe(v.array(v.unknown())),
       summary: maybe(v.array(v.object({ text: v.string() }))),
     }),
-    v.object({ type: v.literal("function_call"), ...call, arguments: v.string() }),
+    v.object({ type: v.literal("function_call"), ...call, arguments: v.unknown() }),
     v.object({ type: v.literal("custom_tool_call"), ...call, input: v.string() }),
     v.object({ type: v.literal("function_call_output"), ...result }),
     v.object({ type: v.literal("custom_tool_call_output"), ...result }),
@@ -43,8 +46,7 @@ export async function readInput(
   const whole: InputItem[] = [];
   for (const given of items) {
     const each = given.type === "item_reference" ? v.parse(item, await stored(given.id)) : given;
-    // Only the provider that wrote a compaction can read it, and the history would be missing.
-    if (each.type === "other" && each.name.startsWith("compaction"))
+    if (each.type === "other" && UNREADABLE.test(each.name))
       throw unsupported("input", `: an item of type ${each.name}`);
     if (each.type === "other") ignore(`input[].${each.name}`);
     else if (each.type !== "additional_tools") whole.push(each);

@@ -12,7 +12,7 @@ export interface InputItem {
   call_id?: string;
   name?: string;
   namespace?: string;
-  arguments?: string;
+  arguments?: unknown;
   input?: string;
   output?: unknown;
 }
@@ -43,7 +43,10 @@ export function joinItems(input: string | readonly InputItem[]): MessageInput[] 
       name = "",
       namespace,
     } = expectObject(item, "input");
-    if (type === "message" && role === "assistant" && reply().content === undefined) reply().content = content;
+    const isReply = type === "message" && role === "assistant";
+    if (isReply && reply().content === undefined) reply().content = content;
+    // Text between a call and its result belongs to the reply that made the call.
+    else if (isReply && reply().tool_calls?.length) reply().content = [reply().content, content].flat();
     else if (type === "message") messages.push({ role, content, tool_calls: [] });
     else if (type === "reasoning") {
       const text = textOf(content ?? [], "a reasoning item") || summary.map((part) => part.text).join("\n");

@@ -29,8 +29,10 @@ import { type Surroundings, secondsNow, type Translation } from "./translation";
 /** The responses before this one, and the way to store it after them. */
 export interface Chain {
   history: readonly MessageInput[];
+  /** Those that came as items of the input, which last as the messages do. */
+  tools: readonly object[];
   claim: Claim;
-  save(response: JsonObject, added: readonly PromptMessage[]): Promise<void>;
+  save(response: JsonObject, added: readonly PromptMessage[], tools: readonly object[]): Promise<void>;
 }
 
 /** What the caller has stored. */
@@ -112,7 +114,9 @@ export async function modelResponse(
     for (const name of ["created", "in_progress"]) announce(`response.${name}`, { response: started });
   };
   const added = (body.input ?? []).flatMap((item) => (item.type === "additional_tools" ? item.tools : []));
-  const tools = new OfferedTools({ ...body, tools: [...(body.tools ?? []), ...added] }, ignore);
+  const current = [...(body.tools ?? []), ...added];
+  const inherited = (chain.tools as typeof added).filter(({ name }) => !current.some((tool) => tool.name === name));
+  const tools = new OfferedTools({ ...body, tools: [...current, ...inherited] }, ignore);
   const output = new OutputItems(id, tools, announce);
   const request = {
     ...samplingOf(body),
@@ -142,7 +146,7 @@ export async function modelResponse(
       const { role, content, reasoning, toolCalls, tokenIds } = completion.message;
       const { before, text } = splitContinued(inputs);
       const messages = [...before, { role, content: text + content, reasoning, toolCalls, ...(!text && { tokenIds }) }];
-      if (own.store) await chain.save(result, messages);
+      if (own.store) await chain.save(result, messages, added);
       announce(`response.${result.status}`, { response: result });
       return body.stream ? undefined : result;
     },

@@ -3,7 +3,14 @@ import type { JsonObject } from "../core/json";
 import type { PromptMessage } from "../core/messages";
 
 /** One response's own messages. `followsGap`: the response that it continued has been deleted. */
-type Entry = { id: string; parent?: string; time: number; messages: readonly PromptMessage[]; followsGap?: true };
+type Entry = {
+  id: string;
+  parent?: string;
+  time: number;
+  messages: readonly PromptMessage[];
+  tools?: readonly object[];
+  followsGap?: true;
+};
 
 /** The tree of responses that go back to one request. It has each message once, so deleting a response leaves no copy. */
 export class ChainLog {
@@ -28,15 +35,27 @@ export class ChainLog {
   /** A gap may part calls from their results. Then neither is shown. */
   historyOf(id: string | undefined): PromptMessage[] {
     const path = pathTo(id, this.#entries);
-    return path.flatMap(({ messages, followsGap }, index) => {
+    const history = path.flatMap(({ messages, followsGap }, index) => {
       const own = messages.slice(followsGap ? messages.findIndex(({ role }) => role !== "tool") : 0);
       const reply = own.at(-1);
       return reply && path[index + 1]?.followsGap ? own.with(-1, { ...reply, toolCalls: undefined }) : own;
     });
+    return joinContinued(history, path);
+  }
+
+  /** The latest of each name. */
+  toolsOf(id: string | undefined): object[] {
+    const tools = pathTo(id, this.#entries).flatMap((entry) => entry.tools ?? []);
+    return [...new Map(tools.map((tool) => [(tool as { name: string }).name, tool])).values()];
   }
 
   /** Adds a response after the last of `path` that has not been deleted meanwhile, and drops branches that have expired. */
-  add(id: string, path: readonly string[], messages: readonly PromptMessage[]): Promise<void> {
+  add(
+    id: string,
+    path: readonly string[],
+    messages: readonly PromptMessage[],
+    tools: readonly object[] = [],
+  ): Promise<void> {
     return this.#update((entries) => {
       const known = new Set(entries.map((entry) => entry.id));
       if (known.has(id)) return entries;
@@ -46,6 +65,7 @@ export class ChainLog {
         parent,
         time: Date.now(),
         messages,
+        ...(tools.length > 0 && { tools }),
         ...(parent !== path.at(-1) && { followsGap: true }),
       };
       return unexpired([...entries, added], Date.now() - (this.location.store.ttlMs ?? Infinity));
@@ -81,6 +101,19 @@ function pathTo(id: string | undefined, entries: readonly Entry[]): Entry[] {
   const path: Entry[] = [];
   for (let entry = byId.get(id); entry; entry = byId.get(entry.parent)) path.push(entry);
   return path.reverse();
+}
+
+/** A response with no input of its own went on from the reply before it, so the two are one message. */
+function joinContinued(history: readonly PromptMessage[], path: readonly Entry[]): PromptMessage[] {
+  const continuing = new Set(
+    path.flatMap(({ messages, followsGap }) => (messages.length === 1 && !followsGap ? messages : [])),
+  );
+  const joined: PromptMessage[] = [];
+  for (const message of history) {
+    const start = continuing.has(message) && !joined.at(-1)?.toolCalls ? joined.pop() : undefined;
+    joined.push(start ? { ...message, content: start.content + message.content, tokenIds: undefined } : message);
+  }
+  return joined;
 }
 
 /** An entry stays for as long as a response that continues it does. Parents come before their children. */

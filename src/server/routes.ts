@@ -5,7 +5,7 @@ import type { LocalEngine } from "../engines/local/local-engine";
 import { anthropicMessage } from "../protocols/anthropic-messages";
 import { readMessagesRequest } from "../protocols/anthropic-request";
 import { ApiError } from "../protocols/api-error";
-import type { Ignore } from "../protocols/body";
+import { type Ignore, unsupported } from "../protocols/body";
 import { chatCompletion } from "../protocols/chat-completions";
 import { embeddings, reranking } from "../protocols/embeddings";
 import { modelResponse } from "../protocols/responses";
@@ -71,7 +71,8 @@ export function modelRoutes(backend: Backend): Router {
     .post("/v1/responses", async ({ body }, response) =>
       chat(response, await modelResponse(body, around(response), storedFor(response), window)),
     )
-    .get("/v1/responses/:id", async ({ params: { id } }, response) => {
+    .get("/v1/responses/:id", async ({ params: { id }, query }, response) => {
+      if (query.stream === "true") throw unsupported("stream", ": a stored response comes whole");
       response.json((await storedFor(response).get(id)).response);
     })
     .delete("/v1/responses/:id", async ({ params: { id } }, response) => {

@@ -74,11 +74,11 @@ export class StoredResponses implements Archive {
     if (parent !== undefined && stored?.messages) await log.add(parent, [], stored.messages);
     const path = log.pathTo(parent);
     if (path.at(-1) !== parent) missing(parent);
-    const save: Chain["save"] = async (response, messages) => {
-      await log.add(id, path, messages);
+    const save: Chain["save"] = async (response, messages, tools) => {
+      await log.add(id, path, messages, tools);
       await this.#journal(id).create({ response, chain }, this.signal);
     };
-    return { history: log.historyOf(parent), claim, save };
+    return { history: log.historyOf(parent), tools: log.toolsOf(parent), claim, save };
   }
 
   #journal(id: string): Journal {

@@ -1,4 +1,4 @@
-import { rm, stat } from "node:fs/promises";
+import { stat } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { expectString, readOptions } from "../core/checks";
 import { digest } from "../core/digest";
@@ -8,6 +8,7 @@ import { LogFile } from "./log-file";
 import { nextItems, type Position, readListOptions, toPage } from "./paging";
 import { keyText } from "./rows";
 import { type Store, type StoreKey, type StoreOptions, storeOptions } from "./store";
+import { readTitle, removeLog, writeTitle } from "./title-file";
 
 const OWNER_FOLDER = /^[0-9a-f]{32}$/;
 const LOG_NAME = /^[0-9a-f]{32}\.jsonl$/;
@@ -26,7 +27,7 @@ export function fileStore(folder: string, options: StoreOptions = {}): Store {
   /** When the file was last written, if it exists. An expired one is deleted. */
   async function liveTime(path: string): Promise<number | undefined> {
     const info = await stat(path).catch(ifMissing);
-    if (info && info.mtimeMs < oldest()) return void (await rm(path, { force: true }));
+    if (info && info.mtimeMs < oldest()) return void (await removeLog(path));
     return info && Math.floor(info.mtimeMs);
   }
 
@@ -62,9 +63,18 @@ export function fileStore(folder: string, options: StoreOptions = {}): Store {
       if ((await exists(key)) === (previous === null)) return false;
       const log = logOf(key);
       const { version, data } = record;
-      return (previous === null ? log.create(key, record) : log.append({ version, previous, data })).finally(onUse);
+      const isWritten = await (previous === null
+        ? log.create(key, record)
+        : log.append({ version, previous, data })
+      ).finally(onUse);
+      if (isWritten && record.title !== undefined) await writeTitle(log.path, record.title);
+      return isWritten;
     },
-    replace: async (key, previous, record) => (await exists(key)) && logOf(key).replace(key, previous, record),
+    async replace(key, previous, record) {
+      const isWritten = (await exists(key)) && (await logOf(key).replace(key, previous, record));
+      if (isWritten) await writeTitle(logOf(key).path, record.title ?? "");
+      return isWritten;
+    },
     isLatest: async (key, version) => (ttlMs === undefined || (await exists(key))) && logOf(key).isLatest(version),
     read: async (key) => ((await exists(key)) ? logOf(key).read() : []),
 
@@ -72,17 +82,22 @@ export function fileStore(folder: string, options: StoreOptions = {}): Store {
       const { owner, limit, before } = readListOptions(paging);
       const items = [];
       for (const log of nextItems(await filesIn(folderOf(owner)), before, Infinity)) {
+        const path = join(folderOf(owner), log.tieBreak);
         // One damaged or just deleted file must not hide the others.
-        const header = await logAt(join(folderOf(owner), log.tieBreak))
-          .readHeader()
-          .catch(() => undefined);
-        if (header && items.push({ ...log, id: header.id }) > limit) break;
+        const [header, title] = await Promise.all([
+          logAt(path)
+            .readHeader()
+            .catch(() => undefined),
+          readTitle(path),
+        ]);
+        if (header && items.push({ ...log, id: header.id, title }) > limit) break;
       }
       return toPage(items, limit);
     },
 
     async delete(key) {
       const existed = await exists(key);
+      await writeTitle(logOf(key).path, "");
       await logOf(key).delete();
       return existed;
     },

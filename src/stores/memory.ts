@@ -8,6 +8,7 @@ interface Log extends StoreKey {
   rows: { version: string; data: string }[];
   updatedAt: number;
   bytes: number;
+  title: string | undefined;
 }
 
 /** One owner's logs, by id, in the order of their last writes. */
@@ -68,14 +69,22 @@ export function memoryStore(options: MemoryStoreOptions = {}): Store {
   const find = ({ owner, id }: StoreKey): Log | undefined => logsOf(owner)?.get(id);
   const onUse = sweeper(shelves, "", ttlMs, async () => removeExpired());
 
-  function write(key: StoreKey, previous: string | null, { version, data }: StoredRecord, replaces: boolean): boolean {
+  function write(key: StoreKey, previous: string | null, record: StoredRecord, replaces: boolean): boolean {
+    const { version, data } = record;
     const log = find(key);
     if ((log?.rows.at(-1)?.version ?? null) !== previous) return false;
     const text = JSON.stringify(data);
-    const { rows = [], bytes = 0 } = replaces ? {} : (log ?? {});
+    const { rows = [], bytes = 0, title = undefined } = replaces ? {} : (log ?? {});
     remove(log);
     rows.push({ version, data: text });
-    add({ id: key.id, owner: key.owner, rows, bytes: bytes + Buffer.byteLength(text), updatedAt: Date.now() });
+    add({
+      id: key.id,
+      owner: key.owner,
+      title: record.title ?? title,
+      rows,
+      bytes: bytes + Buffer.byteLength(text),
+      updatedAt: Date.now(),
+    });
     onUse();
     return true;
   }
@@ -89,7 +98,7 @@ export function memoryStore(options: MemoryStoreOptions = {}): Store {
     async list(paging) {
       const { owner, limit, before } = readListOptions(paging);
       const own = logsOf(owner)?.values() ?? [];
-      const items = Array.from(own, ({ id, updatedAt }) => ({ id, updatedAt, tieBreak: keyText(id) }));
+      const items = Array.from(own, ({ id, updatedAt, title }) => ({ id, updatedAt, title, tieBreak: keyText(id) }));
       return toPage(nextItems(items, before, limit), limit);
     },
     delete: async (key) => remove(find(key)),

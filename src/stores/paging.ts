@@ -3,6 +3,7 @@ import { type ConversationPage, type ListOptions, listOptions } from "./store";
 
 /** A place in a listing. `tieBreak` orders the conversations that were written at the same time. */
 export type Position = { updatedAt: number; tieBreak: string };
+type Listed = Position & { id: string; title?: string };
 
 export function readListOptions(options: ListOptions = {}): { owner?: string; limit: number; before: Position } {
   const { owner, limit, cursor } = readOptions(listOptions, options, "the list options");
@@ -23,17 +24,24 @@ export function nextItems<T extends Position>(items: T[], before: Position, limi
 }
 
 /** Takes up to `limit` + 1 items; the one more shows that there is another page. */
-export function toPage(items: (Position & { id: string })[], limit: number): ConversationPage {
+export function toPage(items: Listed[], limit: number): ConversationPage {
   const last = items.length > limit ? items[limit - 1] : undefined;
   return {
-    conversations: items.slice(0, limit).map(({ id, updatedAt }) => ({ id, updatedAt })),
+    conversations: items
+      .slice(0, limit)
+      .map(({ id, updatedAt, title }) => ({ id, updatedAt, ...(title && { title }) })),
     ...(last && { cursor: Buffer.from(`${last.updatedAt} ${last.tieBreak}`).toString("base64url") }),
   };
 }
 
-/** A row of a database's listing, whose id is `keyText` and breaks ties. */
-export type ListedRow = { id: string; updated_at: number | string };
+/** A row of a database's listing, whose id is `keyText` and breaks ties. Its title is JSON. */
+export type ListedRow = { id: string; updated_at: number | string; title?: string | null };
 
-export function listedRow({ id, updated_at }: ListedRow): Position & { id: string } {
-  return { id: JSON.parse(id), updatedAt: Number(updated_at), tieBreak: id };
+export function listedRow({ id, updated_at, title }: ListedRow): Listed {
+  return {
+    id: JSON.parse(id),
+    updatedAt: Number(updated_at),
+    tieBreak: id,
+    title: title ? JSON.parse(title) : undefined,
+  };
 }

@@ -13,16 +13,16 @@ export interface PostgresStoreOptions extends StoreOptions, Options<typeof table
 
 const SWEEP_BATCH = 100;
 
-/** Conversations in two tables of your database, which it creates on first use. Each write is one statement. */
+/** Conversations in three tables of your database, which it creates on first use. Each write is one statement. */
 export function postgresStore(client: PostgresClient, options: PostgresStoreOptions = {}): Store {
   expectFunction(client?.query, "the client's query");
   const { ttlMs, tablePrefix: prefix } = readOptions(tableOptions, options, "postgresStore's options");
   const oldest = expiry(ttlMs);
   surviveDisconnects(client);
-  const [logs, records] = [`${prefix}_conversations`, `${prefix}_records`];
+  const [logs, records, titles] = [`${prefix}_conversations`, `${prefix}_records`, `${prefix}_titles`];
   // The data is text because jsonb would reorder keys and refuse \u0000. The lock lets servers start together.
   const schema = `DO $$ BEGIN
-    IF to_regclass('${records}') IS NOT NULL THEN RETURN; END IF;
+    IF to_regclass('${titles}') IS NOT NULL THEN RETURN; END IF;
     PERFORM pg_advisory_xact_lock(hashtext('${logs}'));
     CREATE TABLE IF NOT EXISTS ${logs} (
       key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, owner text NOT NULL, id text COLLATE "C" NOT NULL,
@@ -32,6 +32,7 @@ export function postgresStore(client: PostgresClient, options: PostgresStoreOpti
     CREATE TABLE IF NOT EXISTS ${records} (
       conversation bigint REFERENCES ${logs} ON DELETE CASCADE, position integer, version text NOT NULL,
       data text NOT NULL, PRIMARY KEY (conversation, position));
+    CREATE TABLE IF NOT EXISTS ${titles} (conversation bigint PRIMARY KEY REFERENCES ${logs} ON DELETE CASCADE, title text NOT NULL);
   END $$`;
   let ready: Promise<unknown> | undefined;
   async function query<Row>(text: string, ...values: unknown[]): Promise<Row[]> {
@@ -44,17 +45,21 @@ export function postgresStore(client: PostgresClient, options: PostgresStoreOpti
   }
   const named = "owner = $1 AND id = $2";
   const nameOf = ({ owner, id }: StoreKey): string[] => [keyText(owner), keyText(id)];
-  const withRecord = (change: string): string =>
-    `WITH log AS (${change} RETURNING key, length) INSERT INTO ${records} SELECT key, length, $3, $5 FROM log RETURNING 1`;
+  const withRecord = (change: string, also: string = ""): string =>
+    `WITH log AS (${change} RETURNING key, length), ${also}
+    named AS (INSERT INTO ${titles} SELECT key, $6::text FROM log WHERE $6::text IS NOT NULL
+      ON CONFLICT (conversation) DO UPDATE SET title = excluded.title)
+    INSERT INTO ${records} SELECT key, length, $3, $5 FROM log RETURNING 1`;
   const create = withRecord(
     `INSERT INTO ${logs} (owner, id, version, length, updated_at) VALUES ($1, $2, $3, 1, $4) ON CONFLICT DO NOTHING`,
   );
   const update = `UPDATE ${logs} SET version = $3, length = length + 1, updated_at = $4
-    WHERE ${named} AND version = $6 AND updated_at >= $7`;
+    WHERE ${named} AND version = $7 AND updated_at >= $8`;
   const advance = withRecord(update);
-  const replace = `WITH log AS (${update} RETURNING key, length),
-    old AS (DELETE FROM ${records} USING log WHERE conversation = key AND position < length)
-    INSERT INTO ${records} SELECT key, length, $3, $5 FROM log RETURNING 1`;
+  const replace = withRecord(
+    update,
+    `old AS (DELETE FROM ${records} USING log WHERE conversation = key AND position < length),`,
+  );
   const sweep = `DELETE FROM ${logs}
     WHERE key IN (SELECT key FROM ${logs} WHERE updated_at < $1 LIMIT ${SWEEP_BATCH} FOR UPDATE SKIP LOCKED) RETURNING 1`;
   const onUse = sweeper(client, prefix, ttlMs, async () => {
@@ -65,10 +70,20 @@ export function postgresStore(client: PostgresClient, options: PostgresStoreOpti
   const write = async (
     text: string,
     key: StoreKey,
-    { version, data }: StoredRecord,
+    { version, data, title }: StoredRecord,
     ...more: unknown[]
   ): Promise<boolean> =>
-    (await query(text, ...nameOf(key), version, Date.now(), JSON.stringify(data), ...more).finally(onUse)).length > 0;
+    (
+      await query(
+        text,
+        ...nameOf(key),
+        version,
+        Date.now(),
+        JSON.stringify(data),
+        JSON.stringify(title) ?? null,
+        ...more,
+      ).finally(onUse)
+    ).length > 0;
 
   return {
     ttlMs,
@@ -78,7 +93,8 @@ export function postgresStore(client: PostgresClient, options: PostgresStoreOpti
         await query(`DELETE FROM ${logs} WHERE ${named} AND updated_at < $3`, ...nameOf(key), oldest());
       return write(create, key, record);
     },
-    replace: (key, previous, record) => write(replace, key, record, previous, oldest()),
+    replace: (key, previous, record) =>
+      write(replace, key, { ...record, title: record.title ?? "" }, previous, oldest()),
     async isLatest(key, version) {
       const text = `SELECT 1 FROM ${logs} WHERE ${named} AND version = $3 AND updated_at >= $4`;
       return (await query(text, ...nameOf(key), version, oldest())).length > 0;
@@ -91,7 +107,8 @@ export function postgresStore(client: PostgresClient, options: PostgresStoreOpti
     },
     async list(paging) {
       const { owner, limit, before } = readListOptions(paging);
-      const text = `SELECT id, updated_at FROM ${logs} WHERE owner = $1 AND updated_at >= $2 AND (updated_at, id) < ($3, $4)
+      const text = `SELECT id, updated_at, title FROM ${logs} LEFT JOIN ${titles} ON conversation = key
+        WHERE owner = $1 AND updated_at >= $2 AND (updated_at, id) < ($3, $4)
         ORDER BY updated_at DESC, id DESC LIMIT $5`;
       const values = [keyText(owner), oldest(), before.updatedAt, before.tieBreak, limit + 1];
       return toPage((await query<ListedRow>(text, ...values)).map(listedRow), limit);

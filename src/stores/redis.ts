@@ -40,18 +40,28 @@ const IS_LATEST = `${PREAMBLE}
   return version == ARGV[2] and 1 or 0`;
 
 const WRITE = `${PREAMBLE}
-  local previous, next, row, now, oldest, ttl, replaces = unpack(ARGV, 2)
+  local previous, next, row, now, oldest, ttl, replaces, title = unpack(ARGV, 2)
   if version ~= previous then return 0 end
   unlist()
   if replaces == 'true' then redis.call('DEL', log) end
   redis.call('RPUSH', log, row)
   redis.call('HSET', head, 'version', next, 'member', now .. id)
+  if title ~= '' then
+    redis.call('HSET', head, 'title', title)
+  elseif replaces == 'true' or previous == '' then
+    redis.call('HDEL', head, 'title')
+  end
   redis.call('ZADD', index, 0, now .. id)
   redis.call('ZREMRANGEBYLEX', index, '-', '(' .. oldest)
   for _, key in ipairs(KEYS) do
     if ttl == '' then redis.call('PERSIST', key) else redis.call('PEXPIRE', key, ttl) end
   end
   return 1`;
+
+const TITLES = `
+  local titles = {}
+  for index, head in ipairs(KEYS) do titles[index] = redis.call('HGET', head, 'title') or '' end
+  return titles`;
 
 const DELETE = `${PREAMBLE}
   unlist()
@@ -73,11 +83,20 @@ export function redisStore(client: RedisClient, options: RedisStoreOptions = {})
   const write = (
     key: StoreKey,
     previous: string | null,
-    { version, data }: StoredRecord,
+    { version, data, title }: StoredRecord,
     replaces: boolean,
   ): Promise<boolean> => {
     const times = [sortable(Date.now()), sortable(oldest()), String(ttlMs ?? "")];
-    return run(WRITE, key, previous ?? "", version, `${version} ${JSON.stringify(data)}`, ...times, String(replaces));
+    return run(
+      WRITE,
+      key,
+      previous ?? "",
+      version,
+      `${version} ${JSON.stringify(data)}`,
+      ...times,
+      String(replaces),
+      JSON.stringify(title) ?? "",
+    );
   };
   return {
     ttlMs,
@@ -96,7 +115,15 @@ export function redisStore(client: RedisClient, options: RedisStoreOptions = {})
       const command = ["ZREVRANGEBYLEX", indexOf(owner), ...range, "LIMIT", "0", String(limit + 1)];
       const members = (await send(indexOf(owner), command)) as string[];
       const rows = members.map((each) => ({ id: each.slice(TIME_DIGITS), updated_at: each.slice(0, TIME_DIGITS) }));
-      return toPage(rows.map(listedRow), limit);
+      const heads = rows.map(({ id }) => `${logOf({ owner, id: JSON.parse(id) })}:head`);
+      const titles =
+        heads.length > 0
+          ? ((await send(indexOf(owner), ["EVAL", TITLES, String(heads.length), ...heads])) as string[])
+          : [];
+      return toPage(
+        rows.map((row, index) => listedRow({ ...row, title: titles[index] })),
+        limit,
+      );
     },
     delete: (key) => run(DELETE, key),
   };

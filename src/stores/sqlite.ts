@@ -13,12 +13,12 @@ export interface SqliteStoreOptions extends StoreOptions, Options<typeof tableOp
 const READ_BATCH = 500;
 const SWEEP_BATCH = 16;
 
-/** Conversations in two tables of your database, which it creates. It sets `synchronous = FULL` and `secure_delete`. */
+/** Conversations in three tables of your database, which it creates. It sets `synchronous = FULL` and `secure_delete`. */
 export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOptions = {}): Store {
   expectFunction(database?.prepare, "the database's prepare");
   const { ttlMs, tablePrefix: prefix } = readOptions(tableOptions, options, "sqliteStore's options");
   const oldest = expiry(ttlMs);
-  const [logs, records] = [`${prefix}_conversations`, `${prefix}_records`];
+  const [logs, records, titles] = [`${prefix}_conversations`, `${prefix}_records`, `${prefix}_titles`];
   database.exec(`
     PRAGMA synchronous = FULL;
     CREATE TABLE IF NOT EXISTS ${logs} (
@@ -30,7 +30,10 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
       position INTEGER PRIMARY KEY, conversation INTEGER NOT NULL, version TEXT NOT NULL, data TEXT NOT NULL);
     CREATE INDEX IF NOT EXISTS ${records}_in_order ON ${records} (conversation, position);
     CREATE TRIGGER IF NOT EXISTS ${logs}_cascade AFTER DELETE ON ${logs}
-      BEGIN DELETE FROM ${records} WHERE conversation = OLD.key; END;`);
+      BEGIN DELETE FROM ${records} WHERE conversation = OLD.key; END;
+    CREATE TABLE IF NOT EXISTS ${titles} (conversation INTEGER PRIMARY KEY, title TEXT NOT NULL);
+    CREATE TRIGGER IF NOT EXISTS ${titles}_cascade AFTER DELETE ON ${logs}
+      BEGIN DELETE FROM ${titles} WHERE conversation = OLD.key; END;`);
   const erasure = new SqliteErasure(database, records);
   const named = "owner = ? AND id = ?";
   const sql = {
@@ -43,6 +46,8 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
     add: database.prepare(
       `INSERT INTO ${records} (conversation, version, data) SELECT key, version, ? FROM ${logs} WHERE ${named}`,
     ),
+    name: database.prepare(`INSERT INTO ${titles} SELECT key, ? FROM ${logs} WHERE ${named}`),
+    unname: database.prepare(`DELETE FROM ${titles} WHERE conversation = (SELECT key FROM ${logs} WHERE ${named})`),
     find: database.prepare(`SELECT key, version FROM ${logs} WHERE ${named} AND updated_at >= ?`),
     empty: database.prepare(`DELETE FROM ${records} WHERE conversation = (SELECT key FROM ${logs} WHERE ${named})`),
     oldest: database.prepare(`SELECT min(updated_at) AS time FROM ${logs}`),
@@ -50,7 +55,8 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
       `SELECT position, version, ltrim(data) AS data FROM ${records}
         WHERE conversation = ? AND position > ? ORDER BY position LIMIT ${READ_BATCH}`,
     ),
-    list: database.prepare(`SELECT id, updated_at FROM ${logs} WHERE owner = ? AND updated_at >= ? AND (updated_at, id) < (?, ?)
+    list: database.prepare(`SELECT id, updated_at, ltrim(title) AS title FROM ${logs} LEFT JOIN ${titles} ON conversation = key
+      WHERE owner = ? AND updated_at >= ? AND (updated_at, id) < (?, ?)
       ORDER BY updated_at DESC, id DESC LIMIT ?`),
     delete: database.prepare(`DELETE FROM ${logs} WHERE ${named}`),
   };
@@ -89,7 +95,12 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
   });
   onUse();
 
-  function write(key: StoreKey, previous: string | null, { version, data }: StoredRecord, replaces: boolean): boolean {
+  function write(
+    key: StoreKey,
+    previous: string | null,
+    { version, data, title }: StoredRecord,
+    replaces: boolean,
+  ): boolean {
     const name = nameOf(key);
     let hasExpired = false;
     const isWritten = transaction(() => {
@@ -99,6 +110,8 @@ export function sqliteStore(database: SqliteDatabase, options: SqliteStoreOption
           ? sql.create.run(version, Date.now(), ...name)
           : sql.advance.run(version, Date.now(), ...name, previous);
       if (changes > 0 && replaces) sql.empty.run(...name);
+      if (changes > 0 && (replaces || title !== undefined)) sql.unname.run(...name);
+      if (changes > 0 && title) sql.name.run(erasure.outOfTree(JSON.stringify(title)), ...name);
       return changes > 0 && sql.add.run(erasure.outOfTree(JSON.stringify(data)), ...name).changes > 0;
     });
     if (hasExpired || (isWritten && replaces)) scrub();

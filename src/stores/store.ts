@@ -12,6 +12,8 @@ export interface StoredRecord {
   version: string;
   /** Must come back with the same strings and key order. */
   data: JsonObject;
+  /** The title that `list` gives from now on; empty for none. Without it, `append` keeps the last and `replace` drops it. */
+  title?: string;
 }
 
 export const listOptions = {
@@ -25,7 +27,7 @@ export interface ListOptions extends Options<typeof listOptions> {}
 
 export interface ConversationPage {
   /** The most recently written first. */
-  conversations: { id: string; updatedAt: number }[];
+  conversations: { id: string; updatedAt: number; title?: string }[];
   /** Absent on the last page. */
   cursor?: string;
 }

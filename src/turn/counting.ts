@@ -1,7 +1,14 @@
 import type { Engine } from "../core/engine";
 import type { Generation } from "../core/generation";
 import { breather } from "../core/lifetime";
-import { createMessage, type Message, type MessageInput, readMessageInput, type Timings } from "../core/messages";
+import {
+  createMessage,
+  type Message,
+  type MessageInput,
+  type ReadMessage,
+  readMessageInput,
+  type Timings,
+} from "../core/messages";
 
 /** Below this, counting all of a message takes no time to speak of. */
 const LONG_MESSAGE = 2 ** 16;
@@ -13,7 +20,7 @@ export async function refuseIfHopeless(engine: Engine, message: MessageInput): P
 }
 
 export async function measureMessage(engine: Engine, input: MessageInput): Promise<Message> {
-  return createMessage({ ...input, tokens: await countMessage(engine, input) });
+  return createMessage({ ...(input as ReadMessage), tokens: await countMessage(engine, input) });
 }
 
 export async function countMessage(engine: Engine, input: MessageInput): Promise<number> {

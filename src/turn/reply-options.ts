@@ -39,7 +39,9 @@ export function readReplyOptions(options: ReplyOptions<Schema | undefined>, tool
     "the reply options",
   );
   if (schema && grammar) throw invalid("either a schema or a grammar", "the reply options", options);
-  checkToolChoice(toolChoice, tools, Boolean(schema || grammar));
+  if ((schema || grammar) && tools.length > 0 && toolChoice !== "none")
+    throw invalid('"none", since a schema or grammar rules out calls,', "toolChoice", toolChoice);
+  checkToolChoice(toolChoice, tools, "toolChoice");
   const given = Object.entries(options).filter(([name, value]) => name in generationOptions && value !== null);
   const prompt = {
     toolChoice,
@@ -54,13 +56,9 @@ function readToolChoice(choice: ToolChoice, name: string): ToolChoice {
   return typeof choice === "object" ? choice : expectOneOf(choice, name, ["auto", "required", "none"]);
 }
 
-/** `constrained`: the reply has a schema or grammar, which leaves no room for a call. */
-function checkToolChoice(choice: ToolChoice | undefined, tools: readonly Tool[], constrained: boolean): void {
-  if (choice === "none") return;
-  if (constrained && tools.length > 0)
-    throw invalid('"none", since a schema or grammar rules out calls,', "toolChoice", choice);
-  if (choice === undefined || choice === "auto") return;
-  if (tools.length === 0) throw invalid('"auto" or "none", since there are no tools,', "toolChoice", choice);
-  const names = tools.map(({ name }) => name);
-  if (choice !== "required") expectOneOf(choice.name, "the name in toolChoice", names);
+export function checkToolChoice(choice: ToolChoice | undefined, tools: readonly Tool[], name: string): void {
+  if (choice === undefined || choice === "auto" || choice === "none") return;
+  if (tools.length === 0) throw invalid('"auto" or "none", since there are no tools,', name, choice);
+  const names = tools.map((tool) => tool.name);
+  if (choice !== "required") expectOneOf(choice.name, `the name in ${name}`, names);
 }

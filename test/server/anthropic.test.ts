@@ -92,3 +92,22 @@ test("errors have Anthropic's shape and names", async () => {
       errorOf(400, "invalid_request_error", message),
     );
 });
+
+test("max_tokens: 0 fills the cache and answers nothing", async () => {
+  const { client } = await setUp();
+  const warmed = await client.messages.create({ ...ask, max_tokens: 0 });
+  expect(warmed.content).toEqual([]);
+  expect((await client.messages.create(ask)).usage.input_tokens).toBe(1);
+});
+
+test("the model sees a document's title, and that a call has failed", async () => {
+  const { client, engine, watch } = await setUp();
+  const document = { type: "document", title: "Tariffs", source: { type: "text", data: "Ten a month" } };
+  const history = [
+    { role: "user", content: [document] },
+    { role: "assistant", content: [{ type: "tool_use", id: "a", name: "look", input: {} }] },
+    { role: "user", content: [{ type: "tool_result", tool_use_id: "a", content: "gone", status: "failed" }] },
+  ];
+  await client.messages.create({ ...ask, messages: history });
+  expect(engine.tokenizer.decode(watch.draws[0].tokens)).toMatch(/Tariffs\nTen a month.*Error: gone/s);
+});

@@ -59,6 +59,11 @@ test.each([
   ["responses", { input: "x", tool_choice: { type: "web_search" } }, "tool_choice", /cannot run web_search/],
   ["completions", { prompt: "x", suffix: "y" }, "suffix", /does not support/],
   ["completions", {}, "prompt", /prompt/],
+  ["chat/completions", { messages, tools: [{ type: "custom", custom: { name: "a" } }] }, "tools[0].custom", /support/],
+  ["chat/completions", { messages, response_format: { type: "json_schema" } }, "response_format", /no schema/],
+  ["chat/completions", { messages, tool_choice: "required" }, null, /for tool_choice/],
+  ["chat/completions", { messages: [{ role: "user", content: [{ type: { toString: 1 } }] }] }, null, /messages\[0\]/],
+  ["responses", { input: [...messages, { type: "shell_call_output" }] }, "input", /shell_call_output/],
 ])("%s refuses %j by the client's own name", async (path, body, param, message) => {
   const response = await fetch(`${(await serve()).url}/v1/${path}`, { method: "POST", body: JSON.stringify(body) });
   expect([response.status, await response.json()]).toMatchObject([
@@ -115,7 +120,7 @@ test("arguments stream in pieces, logprobs come with their text, and a call that
   plain.say("the other people");
   const chunks = await collect(plain.client.chat.completions.create({ model, messages, logprobs: true, stream: true }));
   const pairs = chunks
-    .slice(0, -1)
+    .slice(1, -1)
     .map(({ choices: [{ delta, logprobs }] }) => [delta.content, logprobs.content.map(({ token }) => token).join("")]);
   expect(pairs).toEqual(["the", " other", " people"].map((text) => [text, text]));
 });

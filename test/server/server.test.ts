@@ -245,5 +245,5 @@ test("SIGTERM lets replies finish, then exits", async () => {
   child.kill("SIGTERM");
   const reasons = [];
   for await (const { choices } of stream) reasons.push(choices[0].finish_reason);
-  expect([reasons.length, reasons.at(-1), await exit]).toEqual([2001, "length", [0, null]]);
+  expect([reasons.length, reasons.at(-1), await exit]).toEqual([2002, "length", [0, null]]);
 });

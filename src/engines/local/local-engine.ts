@@ -249,8 +249,15 @@ export class LocalEngine extends BaseEngine implements Engine {
       return isVoid(request.claim) && this.#purge();
     });
     // A draft is not yet part of the conversation, and may never be.
-    if (!request.draft && job.evaluatedTokens > 0) blobs?.store(request, job.known);
+    if (blobs && !request.draft && job.evaluatedTokens > 0) await this.#store(blobs, request, job.known);
     return end;
+  }
+
+  async #store(blobs: BlobTier, request: PromptRequest, known: Prompt): Promise<void> {
+    if (request.unstoredFrom === undefined) return blobs.store(request, known);
+    const before = { ...request, messages: request.messages.slice(0, request.unstoredFrom), draft: "" };
+    const built = await this.#builder.build(before).catch(() => undefined);
+    if (built) blobs.store(request, built.prompt);
   }
 
   async #purge(kept?: Prompt): Promise<void> {

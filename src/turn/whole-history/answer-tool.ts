@@ -2,7 +2,7 @@ import type { Emit } from "../../core/generation";
 import { type MessageInput, splitContinued } from "../../core/messages";
 import type { ReplyResult } from "../../core/reply";
 import type { ReplyOptions } from "../reply-options";
-import type { Schema } from "../tools/schema";
+import { compileSchema, type Schema } from "../tools/schema";
 import { type Tool, tool } from "../tools/tool";
 
 const NAME = "final_answer";
@@ -16,14 +16,24 @@ export function withAnswerTool<Request extends Asked>(request: Request): Request
   if (schema === undefined || tools.length === 0 || toolChoice === "none") return request;
   if (toolChoice !== "auto") return { ...request, schema: undefined };
   if (splitContinued(request.messages).text) return { ...request, toolChoice: "none" };
-  const answer = tool({ name: NAME, description: "Gives the final answer.", parameters: schema });
+  const answer = tool({ name: NAME, description: "Gives the final answer.", parameters: wrapped(schema) ?? schema });
   return { ...request, schema: undefined, tools: [...tools, answer], toolChoice: "required" };
 }
 
+/** A call's arguments are always an object, so any other value goes inside one. The `$id` keeps its `$ref`s its own. */
+function wrapped(schema: Schema): Schema | undefined {
+  const { json } = compileSchema(schema, "schema");
+  if (json.type === "object") return undefined;
+  const properties = { value: { $id: "answer", ...json } };
+  return { type: "object", properties, required: ["value"], additionalProperties: false };
+}
+
 /** Hands a call of that tool back as text, and emits the events that had to wait for the whole reply. */
-export function unwrapAnswer(result: Result, emit: Emit): Result {
+export function unwrapAnswer(result: Result, schema: Schema, emit: Emit): Result {
   const toolCalls = result.toolCalls.filter(({ name }) => name !== NAME);
-  const text = toolCalls.length > 0 ? "" : (result.toolCalls[0]?.arguments ?? "");
+  const written = toolCalls.length > 0 ? "" : (result.toolCalls[0]?.arguments ?? "");
+  // Cut out as text, since parsing would round long integers.
+  const text = wrapped(schema) ? written.slice(written.indexOf(":") + 1, written.lastIndexOf("}")).trim() : written;
   for (const call of toolCalls) emit({ type: "toolCall", call });
   if (text) emit({ type: "text", text });
   const { tokenIds } = result.message;

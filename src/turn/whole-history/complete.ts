@@ -59,7 +59,7 @@ async function goOn(engine: Engine, request: CompletionRequest, emit: Emit, sign
   const heard: Emit = (event) => (!answersByTool || event.type === "reasoning") && emit(event);
   const input = { history: chat.view, window: before, inputs: [], signal, emit: heard, watcher, startedAt };
   const outcome = await runTurn(setting, { ...options, ...input, schema: undefined });
-  const result = answersByTool ? unwrapAnswer(outcome.result, emit) : outcome.result;
+  const result = answersByTool && request.schema ? unwrapAnswer(outcome.result, request.schema, emit) : outcome.result;
   if (request.schema && result.stopReason === "end") {
     // A reply that continues the last message is the rest of a value.
     const start = withoutOpeningFence(splitContinued(messages).text);

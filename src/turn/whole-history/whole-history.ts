@@ -5,7 +5,7 @@ import type { Engine, Home } from "../../core/engine";
 import { breather } from "../../core/lifetime";
 import { ENTRY_BYTES } from "../../core/lru";
 import { Memo } from "../../core/memo";
-import { freezeMessage, type Message, type MessageInput, splitContinued } from "../../core/messages";
+import { freezeMessage, type Message, type MessageInput, type ReadMessage, splitContinued } from "../../core/messages";
 import { countMessage } from "../counting";
 import { Lookahead, SUPERSEDED } from "../lookahead";
 import { type HistoryView, viewOf, viewWith } from "../window/history-view";
@@ -142,7 +142,7 @@ export class WholeHistory {
 
 async function messageOf(engine: Engine, id: string, input: MessageInput & Unsent, unsent?: Unsent): Promise<Message> {
   const { time = Date.now(), tokenIds = input.tokenIds } = unsent ?? {};
-  return freezeMessage({ ...input, id, time, tokenIds, tokens: await countMessage(engine, input) });
+  return freezeMessage({ ...(input as ReadMessage), id, time, tokenIds, tokens: await countMessage(engine, input) });
 }
 
 /** The system messages that open the chat, and the latest other one. Some clients add one each turn, and cannot all stay. */

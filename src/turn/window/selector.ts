@@ -3,6 +3,7 @@ import { contextOverflow, throwIfAborted } from "../../core/errors";
 import type { GenerationOptions } from "../../core/generation-options";
 import type { PromptMessage } from "../../core/messages";
 import { untilAborted, withSignals } from "../../core/signals";
+import { withContext } from "../context";
 import type { Tool } from "../tools/tool";
 import { compose, snapToTurn } from "./compose";
 import { type HistoryView, lastQuestion } from "./history-view";
@@ -18,10 +19,12 @@ export interface Setting extends Omit<PromptRequest, "messages" | "draft"> {
   readonly policy: WindowPolicy;
   readonly memo: Map<unknown, unknown>;
   readonly tools: readonly Tool[];
+  /** Shown before the question, in this turn alone. */
+  readonly context?: string;
 }
 
 export function requestOf(setting: Setting, messages: readonly PromptMessage[]): PromptRequest {
-  const { engine: _engine, policy: _policy, memo: _memo, ...fixed } = setting;
+  const { engine: _engine, policy: _policy, memo: _memo, context: _context, ...fixed } = setting;
   return { ...fixed, messages };
 }
 
@@ -106,7 +109,7 @@ export class WindowSelector {
   #requestFor(window: Window): PromptRequest {
     const key = JSON.stringify([window.start, window.lead ?? [], window.recalled ?? []]);
     const request = this.#requests.get(key) ?? {
-      ...requestOf(this.setting, compose(this.history, window)),
+      ...withContext(requestOf(this.setting, compose(this.history, window)), this.setting.context),
       ...(this.ahead && { draft: "" }),
     };
     this.#requests.set(key, request);
