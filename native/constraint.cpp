@@ -68,6 +68,12 @@ bool Constraint::isReasoning() const {
 // A model may think about calling a tool without being held to the call's syntax.
 bool Constraint::grammarApplies() const { return matcher_ && !(waitsForAnswer_ && isReasoning()); }
 
+// Within a call or a value, a reasoning tag is only text.
+bool Constraint::isInsideAnswer() const {
+  if (!grammarApplies() || awaited_) return false;
+  return waitsForAnswer_ || common_reasoning_budget_get_state(budget_.get()) == REASONING_BUDGET_DONE;
+}
+
 bool Constraint::beginsOpening(const std::string& text) const {
   constexpr size_t kMaxIndent = 4;
   const size_t indent = std::min(text.find_first_not_of(" \n"), text.size());
@@ -142,7 +148,7 @@ std::optional<std::string> Constraint::forcedAfter(const std::string& text) {
 void Constraint::accept(llama_token token) {
   const bool applied = grammarApplies();
   const bool wasReasoning = isReasoning();
-  if (budget_) llama_sampler_accept(budget_.get(), token);
+  if (budget_ && !isInsideAnswer()) llama_sampler_accept(budget_.get(), token);
   if (!opening_.empty()) followOpening(token, wasReasoning);
   if (applied) return followGrammar(token);
   // In some formats, the tag that ends the reasoning also opens a call.

@@ -41,6 +41,7 @@ class Constraint {
   void applyGrammar(llama_token_data_array& candidates);
   void followGrammar(llama_token token);
   bool grammarApplies() const;
+  bool isInsideAnswer() const;
   bool beginsOpening(const std::string& text) const;
   bool leadsToOpening(llama_token token) const;
   void followOpening(llama_token token, bool wasReasoning);

@@ -23,6 +23,8 @@ interface Outline {
   kinds: Kind[];
   names: Set<string>;
   required: Set<string>;
+  /** It allows no other names. */
+  isClosed: boolean;
   /** The listed values, as JSON, of the whole (under `undefined`) and of each property. */
   constants: Map<string | undefined, Set<string>>;
 }
@@ -91,16 +93,17 @@ export class Choices {
     const outlines = branches.map((branch) => this.#outlineOf(branch));
     return outlines.map((own) => {
       const rivals = outlines.filter((other) => other !== own && !areDisjoint(own, other, shared.required));
-      const exclusions = rivals.map(({ branch, required }) => {
+      const exclusions = rivals.map(({ branch, required, names, isClosed }) => {
         // Leaving out a property that only the rival has is enough, and far simpler than all ways to break it.
         const isForeign = (name: string): boolean =>
           own.names.size > 0 && !own.names.has(name) && !shared.names.has(name);
         const foreign = [...required].find(
           (name) => isForeign(name) && !own.required.has(name) && !shared.required.has(name),
         );
-        return foreign === undefined || this.reading === "literal"
-          ? { not: branch }
-          : { type: "object", ...without(foreign) };
+        if (foreign !== undefined && this.reading !== "literal") return { type: "object", ...without(foreign) };
+        const unlisted = isClosed ? [...own.names].filter((name) => !names.has(name)) : [];
+        if (unlisted.length === 0) return { not: branch };
+        return { anyOf: [{ not: branch }, ...unlisted.map((name) => ({ type: "object", required: [name] }))] };
       });
       return { allOf: [own.branch, ...exclusions] };
     });
@@ -121,6 +124,7 @@ export class Choices {
       kinds: parts ? kindsOf(parts) : [],
       names: new Set(properties.map(([name]) => name)),
       required: new Set(parts?.flatMap((part) => listOf(part.required).map(String))),
+      isClosed: (parts ?? []).some((part) => part.additionalProperties === false && !part.patternProperties),
       constants,
     };
   }
@@ -129,6 +133,9 @@ export class Choices {
 function areDisjoint(own: Outline, other: Outline, required: Set<string>): boolean {
   const common = own.kinds.filter((kind) => other.kinds.includes(kind));
   if (common.length === 0) return true;
+  const shutsOut = (closed: Outline, rival: Outline): boolean =>
+    closed.isClosed && [...rival.required].some((name) => !closed.names.has(name));
+  if (common.join() === "object" && (shutsOut(own, other) || shutsOut(other, own))) return true;
   const isPresent = (name: string): boolean =>
     [own.required, other.required, required].some((names) => names.has(name));
   return [...own.constants].some(([name, values]) => {

@@ -6,17 +6,20 @@ const DATE = `(?:\\d{4}-(?:${DAY})|(?:${LEAP_YEAR})-02-29)`;
 const CLOCK = "(?:[01]\\d|2[0-3]):[0-5]\\d";
 const TIME = `${CLOCK}:[0-5]\\d(?:\\.\\d{1,9})?(?:Z|[+-]${CLOCK})`;
 const HOURS = "T(?:\\d+H(?:\\d+M(?:\\d+S)?)?|\\d+M(?:\\d+S)?|\\d+S)";
-const LABEL = "[a-zA-Z\\d]+(?:-[a-zA-Z\\d]+)*";
+const LABEL = "[a-zA-Z\\d]+(?:-+[a-zA-Z\\d]+)*";
 const HOST = `${LABEL}(?:\\.${LABEL})*`;
 const OCTET = "(?:25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)";
 const HEX = "[\\da-fA-F]";
 const groups = (least: number, most: number): string =>
   most < 1 ? "" : `(?:${HEX}{1,4}(?::${HEX}{1,4}){${Math.max(0, least - 1)},${most - 1}})${least > 0 ? "" : "?"}`;
 const SHORT_IPV6 = Array.from({ length: 8 }, (_, before) => `${groups(before, before)}::${groups(0, 7 - before)}`);
+const IPV6 = [groups(8, 8), ...SHORT_IPV6].join("|");
 const URI_CHARACTER = `(?:[\\w.~!$&'()*+,;=:@-]|%${HEX}{2})`;
 const URI_TAIL = `(?:\\?(?:${URI_CHARACTER}|[/?])*)?(?:#(?:${URI_CHARACTER}|[/?])*)?`;
 const PATH = `(?:/${URI_CHARACTER}*)*`;
-const URI = `[a-z][a-z\\d+.-]*:(?://${HOST}(?::\\d{1,5})?${PATH}|///${URI_CHARACTER}+${PATH}|${URI_CHARACTER}+${PATH})${URI_TAIL}`;
+const USER = `(?:[\\w.~!$&'()*+,;=:-]|%${HEX}{2})+@`;
+const AUTHORITY = `(?:${USER})?(?:[\\w.~-]+|\\[(?:${IPV6})\\])(?::\\d{1,5})?`;
+const URI = `[a-z][a-z\\d+.-]*:(?://${AUTHORITY}${PATH}|///${URI_CHARACTER}+${PATH}|${URI_CHARACTER}+${PATH})${URI_TAIL}`;
 const ATOM = "[\\w'+%-]+";
 
 const FORMATS = new Map(
@@ -28,7 +31,7 @@ const FORMATS = new Map(
     email: `${ATOM}(?:\\.${ATOM})*@${LABEL}\\.${HOST}`,
     hostname: HOST,
     ipv4: `${OCTET}(?:\\.${OCTET}){3}`,
-    ipv6: [groups(8, 8), ...SHORT_IPV6].join("|"),
+    ipv6: IPV6,
     uri: URI,
     "uri-reference": `${URI}|(?:(?:/${URI_CHARACTER}+|[\\w.~-]+)${PATH}|/)?${URI_TAIL}`,
     uuid: `${HEX}{8}(?:-${HEX}{4}){3}-${HEX}{12}`,

@@ -44,7 +44,8 @@ class GbnfRules {
     if (expression.kind === "rule") return this.#ruleNamed(expression.name);
     if (expression.kind === "choice")
       return new Rule(expression.alternatives.map((sequence) => sequence.map((each) => this.#termOf(each))));
-    if (expression.most === Infinity && this.#canFlatten(expression)) return this.#flat(expression, END);
+    if (expression.most === Infinity && this.#canFlatten(expression))
+      return withoutDetours(this.#flat(expression, END));
     return repeat(this.#ruleOf(expression.repeated), expression.least, expression.most);
   }
 
@@ -85,4 +86,21 @@ class GbnfRules {
     for (let count = 0; count < least; count++) rest = this.#flat(repeated, rest);
     return rest;
   }
+}
+
+/** XGrammar forgets a rule that ends by naming the next only if it has taken a character first. So each one here does. */
+function withoutDetours(start: Rule): Rule {
+  const direct = new Map([[start, new Rule()]]);
+  const directOf = (rule: Rule): Rule => direct.get(rule) ?? direct.set(rule, new Rule()).get(rule) ?? rule;
+  // Both loops also visit what they add.
+  for (const [rule, replacement] of direct) {
+    const [reached, steps] = [new Set([rule]), [] as Term[][]];
+    for (const each of reached)
+      for (const [first, next] of each.alternatives) {
+        if (first instanceof Rule) reached.add(first);
+        else steps.push(first && next instanceof Rule ? [first, directOf(next)] : []);
+      }
+    replacement.alternatives = steps;
+  }
+  return directOf(start);
 }

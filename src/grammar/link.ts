@@ -11,8 +11,8 @@ import { SchemaDocument } from "./validation";
 
 const DOCUMENT = /^\S+ ::= @document (\d+) ([^\n]*)$/;
 const PLACEHOLDER = /^(\S+) ::= @schema (\d+) ([^\n]*)$/;
-/** For one try at one schema, and for all of a grammar. A step takes some microseconds. */
-const STEPS = { schema: 600_000, grammar: 2_000_000 };
+/** For one try at one schema, and for all of a grammar's strict and loose tries. A step takes some microseconds. */
+const STEPS = { schema: 600_000, strict: 1_500_000, loose: 1_000_000 };
 
 /** Gives the whole grammar, as the matcher reads it. */
 export async function linkSchemas(grammar: string, signal?: AbortSignal): Promise<string> {
@@ -27,20 +27,21 @@ export async function linkSchemas(grammar: string, signal?: AbortSignal): Promis
     else (places.get(id) ?? places.set(id, []).get(id))?.push({ name, pointer: JSON.parse(pointer) });
   }
 
-  const [effort, given, scalars] = [new Effort(STEPS.grammar, signal), new Map<string, Rule>(), new Map()];
+  const efforts = { strict: new Effort(STEPS.strict, signal), loose: new Effort(STEPS.loose, signal) };
+  const [given, scalars] = [new Map<string, Rule>(), new Map()];
   for (const [id, wanted] of places) {
     const document = new SchemaDocument(JSON.parse(texts.get(id) ?? "{}"));
     const rules = await rulesFor(
       document,
       wanted.map(({ pointer }) => partAt(document.root, pointer)),
-      effort,
+      efforts,
       scalars,
     );
     for (const [index, rule] of rules.entries()) given.set(wanted[index]?.name ?? "", rule);
   }
   const lines: string[] = [];
   for (const line of compileGbnf(own.join("\n"), () => undefined, given)) {
-    if (lines.push(line) % 64 === 0) await effort.rest();
+    if (lines.push(line) % 64 === 0) await efforts.strict.rest();
   }
   return lines.join("\n");
 }
@@ -48,10 +49,11 @@ export async function linkSchemas(grammar: string, signal?: AbortSignal): Promis
 async function rulesFor(
   document: SchemaDocument,
   schemas: Subschema[],
-  effort: Effort,
+  efforts: { strict: Effort; loose: Effort },
   scalars: ScalarRules,
 ): Promise<Rule[]> {
   for (const reading of READINGS) {
+    const effort = reading === "loose" ? efforts.loose : efforts.strict;
     const compiler = new SchemaCompiler(document, effort.part(STEPS.schema), scalars, reading);
     const rules = await attempt(async () => {
       const rules = [true, ...schemas].map((schema) => compiler.ruleFor([schema]));

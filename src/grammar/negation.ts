@@ -1,4 +1,5 @@
 import type { Json, JsonObject } from "../core/json";
+import { patternOfFormat } from "./formats";
 import { asSchema, constantsOf, entriesOf, isObject, listOf, type Subschema } from "./subschemas";
 import { KINDS, type Kind, kindsOf } from "./types";
 import type { SchemaDocument } from "./validation";
@@ -29,6 +30,7 @@ export function waysToBreak(schema: Subschema, document: SchemaDocument, mustCov
   const { $ref, allOf, anyOf, oneOf, not, required, properties, items, prefixItems, pattern, multipleOf } = schema;
   const { if: condition, then = true, else: otherwise = true } = schema;
   const kinds = kindsOf([schema]);
+  const format = patternOfFormat(String(schema.format));
   const branches = listOf(oneOf);
   const constants = constantsOf(schema);
   const positional = listOf(prefixItems ?? (Array.isArray(items) ? items : items === undefined ? [] : [items]));
@@ -44,6 +46,7 @@ export function waysToBreak(schema: Subschema, document: SchemaDocument, mustCov
       return typeof bound === "number" ? [{ type, [opposite]: bound + step }] : [];
     }),
     ...(pattern === undefined ? [] : [{ type: "string", not: { pattern } }]),
+    ...(format === undefined ? [] : [{ type: "string", not: { pattern: format } }]),
     ...(multipleOf === undefined ? [] : [{ type: "number", not: { multipleOf } }]),
     ...listOf(required).map((name) => ({ type: "object", ...without(String(name)) })),
     ...entriesOf(properties).map(([name, not]) => ({

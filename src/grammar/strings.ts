@@ -15,6 +15,8 @@ export interface StringLimits {
 }
 
 const MOST_STEPS = 100_000;
+/** Counting multiplies the states of a format, whose values are hardly ever longer than this. */
+const LONGEST_COUNTED_FORMAT = 128;
 /** A class such as `\p{L}` has hundreds, and is worth a rule of its own. */
 const MOST_INLINE_RANGES = 16;
 const QUOTE = literal('"');
@@ -37,6 +39,11 @@ const CHARACTER: Term[][] = [[characterClass(PLAIN)], [literal("\\"), ESCAPE]];
 export function readStringLimits(parts: readonly JsonObject[]): StringLimits {
   const patternsIn = (sources: unknown[], matches: boolean): Pattern[] =>
     [...new Set(sources)].flatMap((source) => (typeof source === "string" ? [{ source, matches }] : []));
+  const formats = patternsIn(
+    parts.map(({ format }) => patternOfFormat(String(format))),
+    true,
+  );
+  const most = Math.min(...numbersOf(parts, "maxLength"));
   return {
     patterns: [
       ...patternsIn(
@@ -48,12 +55,9 @@ export function readStringLimits(parts: readonly JsonObject[]): StringLimits {
         false,
       ),
     ],
-    formats: patternsIn(
-      parts.map(({ format }) => patternOfFormat(String(format))),
-      true,
-    ),
+    formats,
     least: Math.max(0, ...numbersOf(parts, "minLength")),
-    most: Math.min(...numbersOf(parts, "maxLength")),
+    most: formats.length > 0 && most > LONGEST_COUNTED_FORMAT ? Infinity : most,
   };
 }
 
@@ -63,6 +67,8 @@ export async function stringRule(limits: StringLimits, effort: Effort): Promise<
   if (least > most) return new Rule();
   for (const longest of patterns.length + formats.length > 0 ? new Set([most, Infinity]) : []) {
     const rule = await attempt(() => matching([...patterns, ...formats], least, longest, effort.part(MOST_STEPS)));
+    // If the whole has run out, this string was not too complex, and must not get a weaker rule.
+    effort.spend(0);
     if (rule === undefined) continue;
     // The string may be one of a format's rarer spellings.
     return formats.length === 0 || productive([rule]).has(rule) ? rule : stringRule({ ...limits, formats: [] }, effort);

@@ -17,7 +17,12 @@ export class SchemaDocument {
   readonly #byAddress: Record<string, Schema | boolean>;
 
   constructor(schema: JsonObject) {
-    this.root = mapSchemas(structuredClone(schema), (own) => withUnicodePatterns(withNumericBounds(own)));
+    const ids = new Set<Json>();
+    this.root = mapSchemas(structuredClone(schema), ({ $id, ...own }) => ({
+      // Some libraries write a named schema out in full each time that it is used.
+      ...($id !== undefined && !ids.has($id) && ids.add($id) && { $id }),
+      ...withUnicodePatterns(withNumericBounds(withNullType(own))),
+    }));
     this.#byAddress = this.#library.dereference(this.root);
   }
 
@@ -26,6 +31,13 @@ export class SchemaDocument {
     const target = this.#byAddress[(schema as Schema).__absolute_ref__ ?? ""];
     if (target !== undefined) return target as Subschema;
     throw new KvchatError("INVALID_ARGUMENT", `The schema's $ref ${JSON.stringify(schema.$ref)} names no part of it`);
+  }
+
+  /** The `$ref`s that name nothing. */
+  get brokenReferences(): Set<Json | undefined> {
+    const isBroken = ({ __absolute_ref__: address }: Schema): boolean => !!address && !(address in this.#byAddress);
+    const schemas = Object.values(this.#byAddress).filter((each) => typeof each === "object");
+    return new Set(schemas.filter(isBroken).map(({ $ref }) => $ref));
   }
 
   /** Throws an error that names the place and the keyword. */
@@ -43,6 +55,12 @@ export class SchemaDocument {
     const isValid = (value: Value): boolean => this.#library.validate(value, schema, DRAFT, this.#byAddress).valid;
     return withinTimeLimit(() => values.filter(isValid));
   }
+}
+
+/** OpenAPI 3.0 writes `nullable: true` beside `type`. */
+function withNullType(schema: JsonObject): JsonObject {
+  const { nullable, type } = schema;
+  return nullable === true && type !== undefined ? { ...schema, type: [type, "null"].flat() } : schema;
 }
 
 /** Draft 4 and OpenAPI 3.0 write `exclusiveMinimum: true` beside `minimum`. */
@@ -78,7 +96,7 @@ function withUnicodePatterns(schema: JsonObject): JsonObject {
   };
 }
 
-function strictPattern(pattern: string): string {
+export function strictPattern(pattern: string): string {
   const literal = (character: string): string => `\\u{${character.codePointAt(0)?.toString(16)}}`;
   const inClass = (set: string): string =>
     set.replace(/(\\[dws])-|-(?=\\[dws])|\\([^\p{L}\p{N}])|\\./giu, (whole, before, escaped) => {

@@ -41,6 +41,13 @@ test.each([
   expect([...good, ...bad].filter((text) => matches(grammar, text))).toEqual(good);
 });
 
+test.each([
+  ['root ::= "<" [^>]* ">"', (text) => `<${text}>`],
+  [readFileSync(join(llamaCppModels, "../grammars/json.gbnf"), "utf8"), (text) => JSON.stringify({ text })],
+])("a loop follows a long text (%#)", async (grammar, wrap) => {
+  expect((await setUp())(grammar, wrap(words(4000, 1)))).toBe(true);
+});
+
 test("llama.cpp's example grammars can be sampled", async () => {
   const [engine, folder] = [await tinyEngine(), join(llamaCppModels, "../grammars")];
   const files = readdirSync(folder).filter((name) => name.endsWith(".gbnf"));

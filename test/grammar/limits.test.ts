@@ -1,12 +1,13 @@
 import { spawnSync } from "node:child_process";
 import { setImmediate } from "node:timers/promises";
-import { expect, test } from "vitest";
+import { expect, test, vi } from "vitest";
 import { Conversation, tool } from "../../src";
+import { Sampler } from "../../src/llama";
 import { failsWith, tinyEngine, watchDecodes } from "../support/engines";
 import { root } from "../support/processes";
 import { words } from "../support/random";
 import { randomModel } from "../support/random-model";
-import { modelFor, templates } from "../support/templates";
+import { modelFor, templateNamed, templates } from "../support/templates";
 
 const many = (count, make) => Array.from({ length: count }, (_, index) => make(index));
 const objectOf = (properties) => ({ type: "object", properties, required: Object.keys(properties) });
@@ -98,4 +99,60 @@ test.each(templates)("a schema holds a reply in $name, and a tool's schema compi
     maxTokens: 200,
   };
   expect((await new Conversation(engine).send("go", options)).value).toEqual({ n: 7 });
+});
+
+const conditional = {
+  ...objectOf({ action: { enum: many(12, (index) => `a${index}`) } }),
+  allOf: many(12, (index) => ({
+    if: { properties: { action: { const: `a${index}` } } },
+    ["th" + "en"]: { required: [`p${index}`] },
+  })),
+};
+
+test.each([
+  ["many conditions", many(5, () => conditional)],
+  [
+    "many long addresses",
+    many(30, (index) => objectOf({ at: { type: "string", format: "uri", maxLength: 500 + index } })),
+  ],
+  [
+    "mistakes",
+    [{ pattern: "(?i)a++" }, { $ref: "#/$defs/gone" }, { type: "file" }, { type: "string", enum: [1] }].map((odd) =>
+      objectOf({ odd }),
+    ),
+  ],
+])("tools with %s can all be offered", async (_name, schemas) => {
+  const tools = schemas.map((parameters, index) => tool({ name: `t${index}`, parameters }));
+  const engine = await tinyEngine({ chatTemplate: templateNamed("Qwen-Qwen3-0.6B"), contextSize: 8192 });
+  expect((await new Conversation(engine, { tools }).send("go", { maxTokens: 1 })).usage.generatedTokens).toBe(1);
+});
+
+/** Returns a function that gives a text to the sampler of a turn with a tool. */
+async function replyTo(source, options) {
+  const engine = await tinyEngine({ contextSize: 4096 }, modelFor(source).options);
+  const from = vi.spyOn(Sampler, "from");
+  const tools = [tool({ name: "w", parameters: objectOf({ t: { type: "string" }, n: { type: "integer" } }) })];
+  await new Conversation(engine, { tools }).send("go", { maxTokens: 1, reasoning: true, ...options });
+  const settings = from.mock.lastCall;
+  return async (text) => {
+    const tokens = engine.tokenizer.encode(text, { parseSpecial: true, continues: true });
+    (await Sampler.from(...settings)).accept(tokens, { inReply: true });
+  };
+}
+
+test.each(templates.filter(({ source }) => /think/.test(source)))(
+  "$name may reason at length before a required call",
+  async ({ source }) => {
+    const accept = await replyTo(source, { toolChoice: "required" });
+    // Formats differ in who opens the reasoning, so either text may be refused, but not for its length.
+    for (const opening of ["", "<think>"])
+      expect((await accept(opening + words(1500, 1)).catch(({ message }) => message)) ?? "").not.toMatch(/ambiguous/);
+  },
+);
+
+test("a reasoning tag in an argument is only text", async () => {
+  const accept = await replyTo(templateNamed("Qwen-Qwen3-0.6B"), {});
+  const call = '<tool_call>\n{"name": "w", "arguments": {"t": "a <think> b", "n": ';
+  await accept(`${call}1}}`);
+  await expect(accept(`${call}oops`)).rejects.toThrow(/does not allow/);
 });

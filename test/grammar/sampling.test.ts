@@ -17,6 +17,13 @@ const ROUNDS = Number(process.env.KVCHAT_TEST_SCHEMAS ?? 150);
 const ajv = addFormats(new Ajv({ strict: false, multipleOfPrecision: 6, logger: false }));
 const checkerOf = (schema) => ajv.compile(structuredClone(schema));
 
+const closed = (names, required = []) => ({
+  type: "object",
+  properties: Object.fromEntries(names.map((name) => [name, {}])),
+  required,
+  additionalProperties: false,
+});
+
 /** A model with random weights, nudged towards the characters that finish a value. */
 async function sampler() {
   const engine = await tinyEngine({ chatTemplate: "chatml" });
@@ -118,8 +125,18 @@ test.each([...Object.entries(ZOD), ...Object.entries(pydantic)])(
 test.each([
   ["date", ["2024-02-29", "2000-02-29", "1999-12-31"], ["2023-02-29", "1900-02-29", "2024-04-31"]],
   ["date-time", ["2024-01-05T23:59:00.25+05:30"], ["2024-01-05T23:59:00", "2024-01-05T24:00:00Z"]],
-  ["email", ["o'neil.j+x@mail.example.org"], ["a@b", "a..b@c.org"]],
-  ["uri", ["https://example.org:80/a%20b?c=d#e", "mailto:a@b.org", "file:///tmp/x"], ["example.org", "http://a b"]],
+  ["email", ["o'neil.j+x@mail.example.org", "a@xn--bcher-kva.org"], ["a@b", "a..b@c.org"]],
+  [
+    "uri",
+    [
+      "https://example.org:80/a%20b?c=d#e",
+      "mailto:a@b.org",
+      "file:///tmp/x",
+      "postgres://me:pw@my_db:5432/x",
+      "http://[::1]:80/",
+    ],
+    ["example.org", "http://a b"],
+  ],
   ["ipv6", ["::", "::1", "fe80::1:2", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2:3:4:5:6:7"]],
   ["duration", ["P1Y2M", "PT5M30S"], ["P", "PT"]],
 ])("the format %s takes its usual spellings", async (format, good, bad) => {
@@ -142,6 +159,20 @@ test.each([
   [{ type: "string", maxLength: 1 }, ['"😀"', '"\\ud83d\\ude00"', '"\\n"'], ['"\\ud83d"', '"ab"', '"\n"']],
   [{ type: "string", minLength: 300, maxLength: 5000 }, [`"${"é".repeat(300)}"`], [`"${"é".repeat(299)}"`]],
   [{ const: { a: [1, "b"] } }, ['{"a": [1, "b"]}', '{"a":[1,"b"]}'], ['{"a": [1]}']],
+  [{ type: "string", nullable: true }, ["null", '"a"'], ["1"]],
+  [{ oneOf: [{ format: "date" }, { format: "ipv4" }] }, ['"2024-01-05"', '"1.2.3.4"'], ['"a"']],
+  [{ oneOf: [closed(["a"], ["a"]), closed(["a", "b"], ["a", "b"])] }, ['{"a":1}', '{"a":1,"b":2}'], ['{"b":2}']],
+  [{ oneOf: [closed(["a"]), closed(["b"])] }, ['{"a":1}', '{"b":1}'], ["{}"]],
+  [
+    {
+      prefixItems: [
+        { $id: "n", type: "null" },
+        { $id: "n", type: "null" },
+      ],
+    },
+    ["[null,null]"],
+    ["[null,1]"],
+  ],
   [{ type: "object" }, ['{"a": {"b": [1, null]}}', "{}"], ["[]"]],
   [{ $defs: { n: { $anchor: "n", type: "null" } }, items: { $ref: "#n" } }, ["[null]"], ["[1]"]],
 ])("%j takes %j, and not %j", async (schema, good, bad) => {

@@ -1,5 +1,6 @@
 import { expectToolName, type ToolCall, type ToolDefinition } from "../../core/calls";
 import { expectArray, invalid, is, type Options, optional, readOptions } from "../../core/checks";
+import { withoutBrokenKeywords } from "../../grammar/repairs";
 import { compileSchema, type Schema, type ValueOf } from "./schema";
 
 export interface ToolContext {
@@ -15,7 +16,10 @@ type Handler<Args> = (args: Args, context: ToolContext) => unknown;
 const toolOptions = {
   name: (name: string) => expectToolName(name),
   description: optional(is.string(2 ** 16), ""),
-  parameters: optional(compileSchema, { type: "object", properties: {} }),
+  parameters: optional((schema: Schema, name: string) => compileSchema(schema, name, withoutBrokenKeywords), {
+    type: "object",
+    properties: {},
+  }),
   handler: optional(is.callback<Handler<never>>()),
 };
 
