@@ -7,6 +7,8 @@ export type TemplateHandle = Handle<"template">;
 export type FormatHandle = Handle<"format">;
 export type SamplerHandle = Handle<"sampler">;
 export type ContextHandle = Handle<"context">;
+export type ProjectorHandle = Handle<"projector">;
+export type PictureHandle = Handle<"picture">;
 
 export type MemoryKind = "dense" | "sliding" | "hybrid" | "recurrent";
 export type KvType = "f16" | "q8_0";
@@ -120,10 +122,23 @@ export interface Device {
 export interface NativeRun {
   sequence: number;
   tokens: Int32Array;
+  position: number | undefined;
   outputs: number;
   guessed: number;
   sampler: SamplerHandle | undefined;
 }
+
+/** A stretch of an image in a prompt: the model's own tokens, or without any, a tile. */
+export interface ImageChunk {
+  tokens: Int32Array;
+  cells: number;
+  positions: number;
+  /** The length of a tile's embeddings. */
+  floats: number;
+}
+
+type Size = { width: number; height: number };
+type TilePlace = { size: Size; chunk: number; sequence: number; position: number };
 
 /** The bits that `tokenizerClassify` sets. */
 export enum TokenFlag {
@@ -180,6 +195,23 @@ export interface Addon {
   decode(context: ContextHandle, runs: NativeRun[], out: Int32Array): Promise<0 | 1 | 2>;
   logits(context: ContextHandle, row: number, out: Float32Array): void;
   embed(context: ContextHandle, texts: readonly Int32Array[], out: Float32Array): Promise<unknown>;
+
+  projectorCreate(context: ContextHandle, path: string, onGpu: boolean, maxCells: number): Promise<ProjectorHandle>;
+  projectorLayOut(projector: ProjectorHandle, size: Size): ImageChunk[];
+  projectorEvaluate(
+    context: ContextHandle,
+    projector: ProjectorHandle,
+    place: TilePlace,
+    embeddings: Float32Array,
+  ): Promise<0 | 1 | 2>;
+  projectorDispose(projector: ProjectorHandle): Promise<unknown>;
+  pictureOpen(
+    projector: ProjectorHandle,
+    file: Uint8Array,
+    shape: Size & { orientation: number },
+  ): Promise<PictureHandle>;
+  pictureEncode(projector: ProjectorHandle, picture: PictureHandle, chunk: number, out: Float32Array): Promise<unknown>;
+  pictureClose(picture: PictureHandle): void;
 
   sequenceFirst(context: ContextHandle, sequence: number): number;
   sequenceLast(context: ContextHandle, sequence: number): number;

@@ -16,6 +16,7 @@ void defineSampler(Napi::Object exports);
 void defineContext(Napi::Object exports);
 void defineDecode(Napi::Object exports);
 void defineSequence(Napi::Object exports);
+void defineProjector(Napi::Object exports);
 
 void define(Napi::Object exports, const char* name, Napi::Value (*function)(const Call&)) {
   const auto guarded = [function](const Call& call) -> Napi::Value {
@@ -56,7 +57,7 @@ Napi::Object load(Napi::Env env, Napi::Object exports) {
   define(exports, "initialize", initialize);
   define(exports, "close", close);
   for (auto defineGroup : {defineDevices, defineModel, defineTokenizer, defineTemplate, defineSampler,
-                           defineContext, defineDecode, defineSequence}) {
+                           defineContext, defineDecode, defineSequence, defineProjector}) {
     defineGroup(exports);
   }
   return exports;

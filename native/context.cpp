@@ -120,6 +120,17 @@ ThreadPool::ThreadPool(int size) {
 
 ThreadPool::~ThreadPool() { cpuFunction<void(ggml_threadpool_t)>("ggml_threadpool_free")(ggml); }
 
+int32_t Context::compute(const std::function<int32_t()>& batch) {
+  ++threads->waiting;
+  std::lock_guard turn(threads->inUse);
+  --threads->waiting;
+  AssertionTrap lifted(false);
+  const int32_t status = batch();
+  if (status < 0) throw Failure("NATIVE_FAILURE", "llama.cpp could not evaluate the batch: " + Log::errors());
+  shifting.reset();
+  return status;
+}
+
 void Context::free() {
   if (batch) llama_batch_ext_free(std::exchange(batch, nullptr));
   if (llama) llama_free(std::exchange(llama, nullptr));

@@ -13,6 +13,7 @@ struct ThreadPool {
   ~ThreadPool();
   ggml_threadpool_t ggml;
   std::mutex inUse;
+  std::atomic<int> waiting{0};  // For `inUse`, which a long task then gives up for a while.
 };
 
 struct Context {
@@ -23,6 +24,8 @@ struct Context {
       : model(std::move(model)), lane(env, this->model->log) {}
   ~Context() { free(); }
   void free();
+  // Runs a batch in its turn on the threads, and returns llama.cpp's status.
+  int32_t compute(const std::function<int32_t()>& batch);
 
   llama_memory_t memory() const { return llama_get_memory(llama); }
   llama_seq_id sequence(Napi::Value value) const {

@@ -40,8 +40,10 @@ void addRun(Context& context, Step& step, Napi::Object run) {
   step.sequences.set(sequence);
 
   const auto tokens = context.model->tokens(run["tokens"]);
-  const int32_t last =
-      addTokens(context, sequence, llama_memory_seq_pos_max(context.memory(), sequence) + 1, tokens);
+  const llama_pos next = llama_memory_seq_pos_max(context.memory(), sequence) + 1;
+  const Napi::Value position = run["position"];
+  const int32_t last = addTokens(context, sequence,
+                                 position.IsUndefined() ? next : integer(position, "position", next), tokens);
   const Napi::Value samplerHandle = run["sampler"];
   const int32_t guessed =
       integer(run["guessed"], "guessed", 0, samplerHandle.IsUndefined() ? 0 : tokens.size - 1);
@@ -67,12 +69,7 @@ void drawTokens(Context& context, const Step::Draw& draw, llama_token& sampled, 
 }
 
 int32_t process(Context& context, llama_process_type type) {
-  std::lock_guard turn(context.threads->inUse);
-  AssertionTrap lifted(false);
-  const int32_t status = llama_process(context.llama, type, context.batch);
-  if (status < 0) throw Failure("NATIVE_FAILURE", "llama.cpp could not evaluate the batch: " + Log::errors());
-  context.shifting.reset();
-  return status;
+  return context.compute([&] { return llama_process(context.llama, type, context.batch); });
 }
 
 std::shared_ptr<Context> beginBatch(Napi::Value handle) {

@@ -2,6 +2,7 @@
 
 #include <llama.h>
 #include <log.h>
+#include <mtmd-helper.h>
 
 #include <utility>
 
@@ -15,15 +16,15 @@ thread_local std::string threadErrors;
 
 void Log::install() {
   common_log_set_verbosity_thold(-1);
-  llama_log_set(
-      [](ggml_log_level level, const char* line, void*) {
-        if (threadLog == nullptr) return;
-        if (level == GGML_LOG_LEVEL_ERROR) threadErrors += line;
-        if (!threadLog->enabled_ || level == GGML_LOG_LEVEL_DEBUG) return;
-        std::lock_guard lock(threadLog->mutex_);
-        threadLog->lines_ += line;
-      },
-      nullptr);
+  const auto keep = [](ggml_log_level level, const char* line, void*) {
+    if (threadLog == nullptr) return;
+    if (level == GGML_LOG_LEVEL_ERROR) threadErrors += line;
+    if (!threadLog->enabled_ || level == GGML_LOG_LEVEL_DEBUG) return;
+    std::lock_guard lock(threadLog->mutex_);
+    threadLog->lines_ += line;
+  };
+  llama_log_set(keep, nullptr);
+  mtmd_helper_log_set(keep, nullptr);
 }
 
 void Log::captureThisThread() { threadLog = this; }

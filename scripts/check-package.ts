@@ -10,7 +10,7 @@ import { randomModel } from "../test/support/random-model";
 import { announce, capture, packageFile, root, run } from "./shell";
 
 const MAX_INSTALLED_BYTES = 60e6;
-const MAX_DEPENDENCIES = 8;
+const MAX_DEPENDENCIES = 12;
 const scratch = mkdtempSync(join(tmpdir(), "kvchat-package-"));
 const app = join(scratch, "app");
 const CLI = "node_modules/kvchat/dist/src/cli/main.js";

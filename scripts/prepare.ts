@@ -7,7 +7,18 @@ import { vendored, vendorLlamaCpp } from "./vendor";
 import { vendorXGrammar, xgrammar } from "./vendor-xgrammar";
 
 const BACKENDS = ["cpu", "blas", "cuda", "metal", "vulkan"];
-const NEEDED = ["CMakeLists.txt", "LICENSE", "licenses", "cmake", "include", "src", "common", "vendor", "ggml"];
+const NEEDED = [
+  "CMakeLists.txt",
+  "LICENSE",
+  "licenses",
+  "cmake",
+  "include",
+  "src",
+  "common",
+  "vendor",
+  "ggml",
+  "tools/mtmd",
+];
 
 vendorLlamaCpp();
 vendorXGrammar();

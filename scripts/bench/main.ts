@@ -5,6 +5,7 @@ import { models } from "./models";
 import { embeddings } from "./own/embeddings";
 import { abort, footprint, idle, parsing, snapshot } from "./own/engine";
 import { erasing } from "./own/erasing";
+import { images } from "./own/images";
 import { inputs } from "./own/inputs";
 import { formats, kernel } from "./own/kernel";
 import { longHistory } from "./own/long-history";
@@ -29,6 +30,7 @@ const own: Record<string, (plan: Plan) => Promise<string>> = {
   history: longHistory,
   erasing,
   embeddings,
+  images,
   "tool-use": toolUse,
   facts,
   shift,

@@ -2,7 +2,7 @@ import { mkdirSync, renameSync } from "node:fs";
 import { dirname } from "node:path";
 import { resolveModel } from "../../src/models/resolve";
 import { cachedFile, type RandomModelOptions, randomModel } from "../../test/support/random-model";
-import { REAL_EMBEDDER, REAL_MODEL } from "../../test/support/real-model";
+import { REAL_EMBEDDER, REAL_MODEL, REAL_VISION_MODEL } from "../../test/support/real-model";
 import { stockTool } from "../llama-tools";
 import { announce, capture } from "../shell";
 
@@ -58,6 +58,7 @@ export const models: Record<string, () => Promise<string>> = {
     },
   }),
   "smollm2-135m": real("hf:HuggingFaceTB/SmolLM2-135M-Instruct"),
+  "smolvlm-256m": real(REAL_VISION_MODEL),
   minilm: real(REAL_EMBEDDER),
   "smollm2-360m": real(REAL_MODEL),
   "qwen2.5-0.5b-shape": random({

@@ -100,6 +100,18 @@ export const scenarios: Record<string, Scenario> = {
     contenders: ["kvchat", "kvchat, pauses", "kvchat, no speculation", ...INTERFACES, ...PEERS, ...TUNED, "no reuse"],
     phases: [warm],
   },
+  context: {
+    contenders: ["kvchat", "kvchat, pauses", ...PEERS, "llama-server -fa off"],
+    phases: [
+      async (contender) => {
+        const chat = await warmChat(contender);
+        const [turns, cpu] = await withCpu(contender, 10, (index) =>
+          chat.send(message(20, index + 1), { ...SHORT, context: words(300, index + 200) }),
+        );
+        return { "TTFT, ms": median(firstMs(turns)), "CPU ms a turn": cpu };
+      },
+    ],
+  },
   decode: {
     contenders: ["kvchat", "kvchat, no speculation", ...PEERS, "llama-bench"],
     phases: [

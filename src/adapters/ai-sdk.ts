@@ -30,7 +30,8 @@ export function kvchat(engine: Engine, settings: CompletionSettings = {}): sdk.L
     specificationVersion: "v3",
     provider: "kvchat",
     modelId: "kvchat",
-    supportedUrls: {},
+    // Otherwise the SDK would fetch whatever address a message names. This way it reaches us, and is refused.
+    supportedUrls: { "*/*": [/^https?:/i] },
 
     async doGenerate(call) {
       const completion = await complete(engine, toRequest(call, settings));

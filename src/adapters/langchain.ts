@@ -32,6 +32,7 @@ import { type Engine, expectEngine } from "../core/engine.js";
 import { hasCode } from "../core/errors.js";
 import type { JsonObject } from "../core/json.js";
 import type { Message, MessageInput } from "../core/messages.js";
+import { toOpenAIMessage } from "../core/openai-shape.js";
 import { finishReasonOf, fromOpenAIToolChoice, fromOpenAITools, readOpenAIMessages } from "../protocols/messages.js";
 import { replyOptions } from "../turn/reply-options.js";
 import { compileSchema, parseValue, type Schema } from "../turn/tools/schema.js";
@@ -268,9 +269,11 @@ function toInputs(messages: BaseMessage[]): MessageInput[] {
   return readOpenAIMessages(shaped);
 }
 
-function fromMessage({ role, content, reasoning, toolCalls = [], toolCallId = "" }: Message): BaseMessage {
+function fromMessage(message: Message): BaseMessage {
+  const { role, reasoning, toolCalls = [], toolCallId = "" } = message;
+  const { content } = toOpenAIMessage(message);
   if (role === "tool") return new ToolMessage({ content, tool_call_id: toolCallId });
-  if (role !== "assistant") return role === "user" ? new HumanMessage(content) : new SystemMessage(content);
+  if (role !== "assistant") return role === "user" ? new HumanMessage({ content }) : new SystemMessage({ content });
   const calls = toolCalls.map(({ id, name, arguments: text }) => ({ id, name, args: parseArguments(text) ?? {} }));
   const additional_kwargs = reasoning ? { reasoning_content: reasoning } : {};
   return new AIMessage({ content, tool_calls: calls, additional_kwargs });

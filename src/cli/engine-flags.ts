@@ -8,6 +8,7 @@ import { note, progressPrinter } from "./terminal";
 
 export const engineFlags = {
   model: text("SOURCE", "A GGUF file, or hf:owner/repo[:quant]"),
+  projector: text("FILE", "A vision model's mmproj file (found by itself for hf:)"),
   "context-size": text("N", "A conversation's window in tokens (4096)"),
   parallel: text("N", "Conversations live at once (4)"),
   threads: text("N", "Compute threads (the physical cores)"),
@@ -28,6 +29,7 @@ export function loadEngineFromFlags(values: EngineValues, more: EngineOptions = 
     throw new KvchatError("INVALID_ARGUMENT", "Name a model with --model: a GGUF file, or hf:owner/repo[:quant]");
   const dir = values["cache-dir"];
   return loadEngine(values.model, {
+    projector: values.projector,
     contextSize: numberFlag(values, "context-size"),
     parallel: numberFlag(values, "parallel"),
     threads: numberFlag(values, "threads"),

@@ -2,7 +2,7 @@ import { parseArgs } from "node:util";
 import { Transcript } from "../conversation/transcript";
 import { KvchatError } from "../core/errors";
 import type { PromptMessage } from "../core/messages";
-import { toOpenAIMessages } from "../core/openai-shape";
+import { type OpenAIMessage, toOpenAIMessages } from "../core/openai-shape";
 import type { SavedKv } from "../core/saved-kv";
 import { readSnapshot } from "../kv/snapshot-file";
 import { fromOpenAIMessages, isSavedConversation } from "../protocols/documents";
@@ -27,7 +27,9 @@ export async function run(args: string[]): Promise<void> {
   const escaped = (control: string): string => `\\u00${control.charCodeAt(0).toString(16)}`;
   if (values.json) return console.log(JSON.stringify(messages, null, 2).replace(/[\x7f-\x9f]/g, escaped));
   printFields({ ...description.fields, Messages: String(messages.length) });
-  console.log(printable(messages.map(({ role, content }) => `\n${role.padEnd(13)}${preview(content)}`).join("")));
+  console.log(
+    printable(messages.map(({ role, content }) => `\n${role.padEnd(13)}${preview(plainText(content))}`).join("")),
+  );
 }
 
 async function describeFile(path: string): Promise<Description> {
@@ -52,4 +54,10 @@ function describeKv(kv: SavedKv | string): Fields {
   const bytes = [...kv.segments, ...kv.checkpoints].reduce((sum, { data }) => sum + data.length, 0);
   const { kvType, weights } = kv.fingerprint;
   return { "KV state": `${tokens} tokens, ${megabytes(bytes)}, ${kvType}`, Weights: weights };
+}
+
+function plainText(content: OpenAIMessage["content"]): string {
+  return typeof content === "string"
+    ? content
+    : content.map((part) => (part.type === "text" ? part.text : "[image]")).join(" ");
 }

@@ -3,6 +3,7 @@ import type { Behaviour } from "../conversation/behaviour";
 import { Conversation } from "../conversation/conversation";
 import { hasCode } from "../core/errors";
 import type { GenerationOptions } from "../core/generation-options";
+import type { ImagePart } from "../core/images";
 import type { Reply, ReplyResult } from "../core/reply";
 import type { LocalEngine } from "../engines/local/local-engine";
 import type { Store } from "../stores/store";
@@ -21,6 +22,8 @@ const STOP_NOTES = { maxTokens: "reached --max-tokens", contextFull: "filled the
 /** One sitting at the terminal: the current conversation, and the reply that is being printed. */
 export class Session {
   ended = false;
+  /** These go with the next message. */
+  attached: ImagePart[] = [];
   #reply: Reply | undefined;
 
   constructor(
@@ -32,6 +35,7 @@ export class Session {
   switchTo(chat: Conversation): void {
     this.chat = chat;
     this.isStored = false;
+    this.attached = [];
     this.prefill("");
   }
 
@@ -43,7 +47,7 @@ export class Session {
 
   /** A draft that cannot be evaluated is reported when it is sent. */
   prefill(draft: string): void {
-    this.chat.prefill(draft).catch(() => {});
+    this.chat.prefill(this.attached.length > 0 ? "" : draft).catch(() => {});
   }
 
   async show(ask: (chat: Conversation, options: GenerationOptions) => Reply): Promise<void> {

@@ -1,7 +1,10 @@
+import { readFile } from "node:fs/promises";
 import { homedir } from "node:os";
 import { Conversation } from "../conversation/conversation";
-import { KvchatError } from "../core/errors";
+import { KvchatError, rethrowAs } from "../core/errors";
+import { factsOf, readImage } from "../core/images";
 import type { Message } from "../core/messages";
+import { refuseImages } from "../prompt/image-spans";
 import { loadChatFile, saveChatFile } from "./chat-files";
 import { chatStore, describePastChats } from "./past-chats";
 import type { Session } from "./session";
@@ -14,6 +17,18 @@ interface SlashCommand {
 }
 
 const commands: Record<string, SlashCommand> = {
+  image: {
+    argument: "FILE",
+    summary: "Attach an image to your next message",
+    async run(session, typed) {
+      const path = typedPath(typed);
+      const data = await readFile(path).catch(rethrowAs("NOT_FOUND", `Cannot read ${path}`));
+      const image = readImage({ data }, path);
+      if (!session.settings.engine.takesImages) await refuseImages(image);
+      session.attached.push(image);
+      note(`Attached ${factsOf(image).width}x${factsOf(image).height} pixels; now type your message`);
+    },
+  },
   retry: {
     summary: "Answer the last message again",
     run: (session) => session.show((chat, options) => chat.regenerate({ ...options, seed: undefined })),
@@ -88,8 +103,10 @@ export function slashUsage(): string {
 /** Runs a line as a command, or sends it. A path such as /etc/hosts is a message. */
 export async function handleLine(session: Session, line: string): Promise<void> {
   const [, typed, argument = ""] = /^\/([a-z]+)(?:\s+(.*))?$/is.exec(line) ?? [];
-  if (typed === undefined)
-    return session.show((chat, options) => chat.send(line.replace(/^\/(?=\/[a-z])/i, ""), options));
+  if (typed === undefined) {
+    const text = line.replace(/^\/(?=\/[a-z])/i, "");
+    return session.show((chat, options) => chat.send([...session.attached.splice(0), { type: "text", text }], options));
+  }
   const name = typed.toLowerCase();
   const command = Object.hasOwn(commands, name) && commands[name];
   if (!command) throw new KvchatError("INVALID_ARGUMENT", `Unknown command /${typed}; /help lists them`);

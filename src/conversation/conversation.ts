@@ -16,6 +16,7 @@ import { expectEngine } from "../core/engine";
 import { hasCode, KvchatError } from "../core/errors";
 import { type JsonObject, parseJson } from "../core/json";
 import { type Message, type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
+import { type Content, fieldsOf } from "../core/parts";
 import { Reply } from "../core/reply";
 import { withGrace, withSignals } from "../core/signals";
 import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
@@ -236,19 +237,23 @@ export class Conversation<State extends object = JsonObject> {
     return this.#coldReason;
   }
 
-  send<const S extends MaybeSchema = undefined>(text: string, options: SendOptions<S> = {}): ReplyTo<S> {
+  send<const S extends MaybeSchema = undefined>(content: Content, options: SendOptions<S> = {}): ReplyTo<S> {
     return this.#reply(() => {
       const { pinned, metadata, ...rest } = expectObject(options, "the reply options");
-      const input = readMessageInput({ role: "user", content: text, pinned, metadata }, "the message");
+      const input = readMessageInput({ role: "user", ...fieldsOf(content), pinned, metadata }, "the message");
       return [rest, () => place.atEnd(this.#transcript.history, [input])];
     });
   }
 
-  /** Answers a changed version of a user's message, on a new branch. */
-  edit<const S extends MaybeSchema = undefined>(id: string, text: string, options: SendOptions<S> = {}): ReplyTo<S> {
+  /** Answers a changed version of a user's message, on a new branch. Given only text, the message keeps its images. */
+  edit<const S extends MaybeSchema = undefined>(
+    id: string,
+    content: Content,
+    options: SendOptions<S> = {},
+  ): ReplyTo<S> {
     return this.#reply(() => {
       const { pinned, metadata, ...rest } = expectObject(options, "the reply options");
-      return [rest, () => place.edit(this.#transcript.history, id, { content: text, pinned, metadata })];
+      return [rest, () => place.edit(this.#transcript.history, id, { ...fieldsOf(content), pinned, metadata })];
     });
   }
 

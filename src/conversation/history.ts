@@ -1,5 +1,7 @@
 import { KvchatError } from "../core/errors";
+import { factsOf, type ImagePart } from "../core/images";
 import type { Message } from "../core/messages";
+import { imagesOf } from "../core/parts";
 import { type HistoryView, staysInWindow, viewOf } from "../turn/window/history-view";
 import { FIRST_WINDOW, type SavedWindow } from "../turn/window/policy";
 
@@ -31,6 +33,8 @@ interface Entry {
 
 /** The tree of messages, and the branch of it that is current. Nothing here costs more than it changes. */
 export class History {
+  /** The images of all its messages, by id. */
+  readonly images = new Map<string, ImagePart>();
   readonly #entries = new Map<string, Entry>();
   readonly #windows = new Map<string, SavedWindow>();
   readonly #path: Entry[] = [];
@@ -58,12 +62,14 @@ export class History {
     if (clear) {
       this.#entries.clear();
       this.#windows.clear();
+      this.images.clear();
       this.#moveTo(undefined);
     }
     for (const { message, parent: parentId } of added) {
       if (this.#entries.has(message.id))
         throw new KvchatError("INVALID_ARGUMENT", `Two messages have the id ${message.id}`);
       this.#entries.set(message.id, entryAfter(this.#tip(parentId), message));
+      for (const image of imagesOf(message)) this.images.set(factsOf(image).id, image);
     }
     for (const { at, window } of windows) this.#windows.set(this.#entry(at).message.id, window);
     if (head !== undefined) this.#moveTo(this.#tip(head));

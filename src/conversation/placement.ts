@@ -2,6 +2,7 @@ import { isDeepStrictEqual } from "node:util";
 import { expectArray, expectObject, invalid } from "../core/checks";
 import { KvchatError } from "../core/errors";
 import { type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
+import { imagesOf } from "../core/parts";
 import { resultText } from "../turn/tools/run-calls";
 import type { TurnOutcome } from "../turn/turn";
 import { lastQuestion, viewWith } from "../turn/window/history-view";
@@ -46,7 +47,8 @@ export function edit(history: History, messageId: string, changes: Omit<MessageI
   const { message, parent } = history.find(messageId);
   if (message.role !== "user") throw invalid("a user's message (for a reply, use regenerate)", "edit", message.role);
   const { content, pinned = message.pinned, metadata = message.metadata } = changes;
-  return { parent, inputs: [readMessageInput({ role: "user", content, pinned, metadata }, "the message")] };
+  const parts = changes.parts ?? (message.parts && [...imagesOf(message), { type: "text" as const, text: content }]);
+  return { parent, inputs: [readMessageInput({ role: "user", content, parts, pinned, metadata }, "the message")] };
 }
 
 export function regeneration(history: History): Placement {

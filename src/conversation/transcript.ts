@@ -150,7 +150,12 @@ export class Transcript {
     for (const { journal } = this; journal; ) {
       const state = stateText(this.state);
       const changed = state !== this.#storedState && { state: JSON.parse(state) };
-      if (await journal.append({ ...writeChange(change), ...heading, ...changed } as JsonObject, signal)) {
+      if (
+        await journal.append(
+          { ...writeChange(change, this.history.images), ...heading, ...changed } as JsonObject,
+          signal,
+        )
+      ) {
         this.#storedState = state;
         break;
       }
@@ -238,7 +243,7 @@ async function applyAll(history: History, changes: readonly StoredChange[]): Pro
   for (const { clear, messages = [], windows, head } of changes.map((change) => expectObject(change, "a record"))) {
     history.apply(readChange({ clear }));
     for (let first = 0; first < expectArray(messages, "messages").length; first += MESSAGES_AT_ONCE) {
-      history.apply(readChange({ messages: messages.slice(first, first + MESSAGES_AT_ONCE) }));
+      history.apply(readChange({ messages: messages.slice(first, first + MESSAGES_AT_ONCE) }, history.images));
       await breathe();
     }
     history.apply(readChange({ windows, head }));

@@ -3,6 +3,7 @@ import { readPastCall, readStoredCall, type ToolCall } from "./calls";
 import { expectBoolean, expectObject, expectOneOf, invalid, is, isText } from "./checks";
 import type { StopReason } from "./generation";
 import { frozenJson, type JsonObject } from "./json";
+import { type Part, type PartInput, readParts } from "./parts";
 
 /** In one request of a caller that sends its whole history. */
 export const MAX_MESSAGES = 50_000;
@@ -15,6 +16,8 @@ export type Role = "system" | "user" | "assistant" | "tool";
 export interface PromptMessage {
   readonly role: Role;
   readonly content: string;
+  /** Given if it has images: its text and images in order. */
+  readonly parts?: readonly PartInput[];
   readonly reasoning?: string;
   readonly toolCalls?: readonly ToolCall[];
   /** For a tool's result: the call that it answers. */
@@ -36,6 +39,8 @@ export type Timings = {
 export interface MessageInput {
   role: Role;
   content: string;
+  /** Text and images, in place of `content`, for a user's message or a tool's result. */
+  parts?: readonly PartInput[];
   /** A reply's thinking. */
   reasoning?: string;
   /** A reply's calls. */
@@ -50,10 +55,12 @@ export interface MessageInput {
 
 /** An input once it has been checked. */
 export interface ReadMessage extends MessageInput {
+  parts?: readonly Part[];
   metadata?: JsonObject;
 }
 
 export interface Message extends Readonly<MessageInput>, PromptMessage {
+  readonly parts?: readonly Part[];
   readonly metadata?: JsonObject;
   readonly id: string;
   /** Milliseconds since 1970. */
@@ -74,13 +81,17 @@ export function readStoredMessage(input: MessageInput, name: string): ReadMessag
 }
 
 function readMessage(input: MessageInput, name: string, checks: typeof INPUT): ReadMessage {
-  const { role, content, reasoning, toolCalls = [], toolCallId, pinned, metadata } = expectObject(input, name);
+  const { role, reasoning, toolCalls = [], toolCallId, pinned, metadata } = expectObject(input, name);
+  const { content, parts } = input.parts === undefined ? { content: input.content } : readParts(input.parts, name);
+  if (parts && role !== "user" && role !== "tool")
+    throw invalid("a user's message or a tool's result", `the images of ${name}`, role);
   const calls = checks.calls(toolCalls, `the calls of ${name}`);
   if (role !== "assistant" && (calls.length > 0 || reasoning))
     throw invalid("an assistant's message", `the calls or reasoning of ${name}`, role);
   return {
     role: expectOneOf(role, `the role of ${name}`, ["system", "user", "assistant", "tool"]),
     content: checks.text(content, `the content of ${name}`),
+    ...(parts && { parts }),
     ...(reasoning && { reasoning: checks.text(reasoning, `the reasoning of ${name}`) }),
     ...(calls.length > 0 && { toolCalls: Object.freeze(calls) }),
     ...(role === "tool" && { toolCallId: checks.callId(toolCallId as string, `the call id of ${name}`) }),

@@ -2,15 +2,19 @@
 
 import type { ToolCall, ToolDefinition } from "./calls";
 import { expectArray, expectObject, expectString } from "./checks";
+import { readImage } from "./images";
 import type { JsonObject } from "./json";
 import type { PromptMessage } from "./messages";
 import { readStoredMessage } from "./messages";
 
 export type OpenAICall = { id: string; type: "function"; function: { name: string; arguments: string } };
 
+export type OpenAIPart = { type: "text"; text: string } | { type: "image_url"; image_url: { url: string } };
+
 export type OpenAIMessage = {
   role: string;
-  content: string;
+  /** A list only if it has images. */
+  content: string | OpenAIPart[];
   reasoning_content?: string;
   tool_calls?: OpenAICall[];
   tool_call_id?: string;
@@ -20,10 +24,21 @@ export function toOpenAICall({ id, name, arguments: text }: ToolCall): OpenAICal
   return { id, type: "function", function: { name, arguments: text } };
 }
 
-export function toOpenAIMessage({ role, content, reasoning, toolCalls, toolCallId }: PromptMessage): OpenAIMessage {
+export function toOpenAIMessage({
+  role,
+  content,
+  parts,
+  reasoning,
+  toolCalls,
+  toolCallId,
+}: PromptMessage): OpenAIMessage {
   return {
     role,
-    content,
+    content:
+      parts?.map(
+        (part): OpenAIPart =>
+          part.type === "text" ? part : { type: "image_url", image_url: { url: readImage(part, "An image").data } },
+      ) ?? content,
     ...(reasoning && { reasoning_content: reasoning }),
     ...(toolCalls && { tool_calls: toolCalls.map(toOpenAICall) }),
     ...(toolCallId !== undefined && { tool_call_id: toolCallId }),

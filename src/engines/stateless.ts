@@ -2,11 +2,14 @@ import { expectString } from "../core/checks";
 import type { Engine, GenerationHooks, PromptRequest } from "../core/engine";
 import type { Generation } from "../core/generation";
 import type { GenerationOptions } from "../core/generation-options";
+import { imagesOf } from "../core/parts";
 import { withGrace, withSignals } from "../core/signals";
 import { BaseEngine } from "./base-engine";
 
 /** A usual template's tokens around each message. */
 export const MESSAGE_OVERHEAD = 4;
+/** Hosted models differ, and cannot be asked. */
+const IMAGE_TOKENS = 1024;
 const MAX_IDLE_TASKS = 64;
 
 export type Abortable = GenerationOptions & { signal: AbortSignal };
@@ -29,7 +32,7 @@ export abstract class StatelessEngine extends BaseEngine implements Engine {
   /** A message of a history knows its own count, so only what is new is counted. */
   async measure({ system, messages, tools = [], draft }: PromptRequest): Promise<number> {
     const texts = [system, draft, tools.length > 0 && JSON.stringify(tools)];
-    let total = MESSAGE_OVERHEAD * (messages.length + 2);
+    let total = MESSAGE_OVERHEAD * (messages.length + 2) + IMAGE_TOKENS * messages.flatMap(imagesOf).length;
     for (const { tokens, content } of messages) total += tokens ?? (await this.countTokens(content));
     for (const text of texts) if (text) total += await this.countTokens(text);
     return total;

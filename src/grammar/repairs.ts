@@ -5,7 +5,9 @@ import { SchemaDocument, strictPattern } from "./validation";
 
 /** An agent's tools come from many authors, and one mistake must not fail them all. So a keyword that is broken is left out. */
 export function withoutBrokenKeywords(schema: JsonObject): JsonObject {
-  const references = JSON.stringify(schema).includes('"$ref"') ? new SchemaDocument(schema).brokenReferences : undefined;
+  const references = JSON.stringify(schema).includes('"$ref"')
+    ? new SchemaDocument(schema).brokenReferences
+    : undefined;
   return mapSchemas(schema, (own) => {
     const kinds = kindsOf([own]);
     const broken: Record<string, unknown> = {

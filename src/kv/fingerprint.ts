@@ -16,8 +16,12 @@ export const STATE_FORMAT = "1a2271a5bca9add580b7f942c71f7bb5e7cd030f";
  * Notes the files as they are now, and returns a function that hashes them on first use. Every byte
  * counts, since a fine-tune may change few; each file's hash is remembered until the file changes.
  */
-export async function fingerprinter({ shards, adapters }: Model, kvType: string): Promise<() => Promise<Fingerprint>> {
-  const weights = await Promise.all(shards.map(identify));
+export async function fingerprinter(
+  { shards, adapters }: Model,
+  kvType: string,
+  projector?: string,
+): Promise<() => Promise<Fingerprint>> {
+  const weights = await Promise.all([...shards, projector ?? []].flat().map(identify));
   const tunings = await Promise.all(adapters.map(async ({ path, scale }) => ({ ...(await identify(path)), scale })));
   const compute = async (): Promise<Fingerprint> => {
     const tuned = await Promise.all(tunings.map(async (file) => `${(await hashOf(file)).slice(0, 32)}*${file.scale}`));

@@ -12,6 +12,8 @@ import type { Reasoning } from "../core/template-options";
 import { EFFORTS, isReasoningOff } from "../core/template-options";
 import type { Model } from "./model";
 
+export type ParsedReply = OpenAIMessage & { content: string };
+
 export interface ReplyFormat extends Omit<NativeFormat, "handle"> {
   /** Absent where there is no template, and so nothing to parse. */
   handle?: NativeFormat["handle"];
@@ -154,7 +156,7 @@ function explainParseFailure(cause: Error): never {
 }
 
 /** Splits a reply's text as its template says. Undefined if the text does not have the template's form. */
-export function parseReply({ handle }: ReplyFormat, text: string, isPartial: boolean): OpenAIMessage | undefined {
+export function parseReply({ handle }: ReplyFormat, text: string, isPartial: boolean): ParsedReply | undefined {
   try {
     return handle && JSON.parse(addon().parseReply(handle, text, isPartial));
   } catch {

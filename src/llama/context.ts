@@ -11,6 +11,8 @@ import type { Sampler } from "./sampler";
 const runFields = {
   sequence: is.integer(0),
   tokens: expectTokens,
+  /** Of the first token. Default: the one after the sequence's last. An image may skip some. */
+  position: optional(is.integer(0)),
   /** Samples the token that follows. */
   sampler: optional((sampler: Sampler) => handleOf(sampler, "Sampler")),
   /** How many of the last tokens are guesses. The sampler goes on past each one that it confirms. */
@@ -35,7 +37,8 @@ export interface DecodeResult {
 }
 
 const saveOptions = { partial: optional(is.boolean, false) };
-const STATUSES = ["ok", "full", "interrupted"] as const;
+/** @internal */
+export const STATUSES = ["ok", "full", "interrupted"] as const;
 
 /**
  * A KV cache and the threads that compute on it. It does one thing at a time: while a promise is

@@ -18,3 +18,9 @@ export function chooseGguf(files: readonly string[], quant: string | undefined):
   const chosen = quant ? named(quant) : (PREFERRED_QUANTS.map(named).find(Boolean) ?? whole[0]);
   return chosen === undefined ? undefined : shardsOf(chosen);
 }
+
+/** Q8_0 is the fastest on a CPU, and loses little. */
+export function chooseProjector(files: readonly string[]): string | undefined {
+  const found = files.filter((file) => /mmproj.*\.gguf$/i.test(file)).sort();
+  return [/q8_0/i, /[^b]f16/i, /bf16/i, /./].map((kind) => found.find((file) => kind.test(file))).find(Boolean);
+}

@@ -4,8 +4,8 @@ import { downloadFile, HUB_URL, HubApiError, listFiles, modelInfo } from "@huggi
 import { invalid } from "../core/checks";
 import { KvchatError, throwIfAborted } from "../core/errors";
 import type { ResolveOptions } from "../core/progress";
-import { chooseGguf, modelGgufs } from "./choose-files";
-import { conversionFor, convertToGguf } from "./convert/convert";
+import { chooseGguf, chooseProjector, modelGgufs } from "./choose-files";
+import { conversionFor, convertToGguf, projectorBeside } from "./convert/convert";
 import { chooseSafetensors } from "./convert/safetensors";
 import { HubCache, type HubFile } from "./hub-cache";
 
@@ -15,7 +15,7 @@ const HEX_ID = /^[0-9a-f]{40,64}$/;
 const ESCAPING_PATH = /(^|\/)\.\.(\/|$)|^\/|[\\:]/;
 
 /** Opens `hf:owner/repo[:quant]` from the cache, and goes online only when it is not there. */
-export async function resolveHubModel(source: string, options: ResolveOptions): Promise<string> {
+export async function resolveHubModel(source: string, options: ResolveOptions, withProjector = false): Promise<string> {
   const [, repo, quant] = SOURCE.exec(source.trim()) ?? [];
   if (repo === undefined) throw invalid("hf:owner/repo or hf:owner/repo:quant", "the model", source);
   const cache = new HubCache(repo);
@@ -34,7 +34,9 @@ export async function resolveHubModel(source: string, options: ResolveOptions): 
   const only = (wanted: string[]): HubFile[] => files.filter(({ path }) => wanted.includes(path));
   const gguf = chooseGguf(paths, quant);
   if (gguf) {
-    await remote.download(commit, only(gguf));
+    // The projector goes first, since a model that is in the cache counts as complete.
+    const projector = withProjector ? chooseProjector(paths) : undefined;
+    await remote.download(commit, [...only(projector ? [projector] : []), ...only(gguf)]);
     return join(cache.snapshot(commit), gguf[0]!);
   }
   const safetensors = chooseSafetensors(paths);
@@ -48,6 +50,15 @@ export async function resolveHubModel(source: string, options: ResolveOptions): 
   await remote.download(commit, only(safetensors));
   await convertToGguf(cache.snapshot(commit), cache.converted(commit), options);
   return cache.converted(commit);
+}
+
+export async function resolveHubProjector(source: string, options: ResolveOptions): Promise<string | undefined> {
+  const model = await resolveHubModel(source, options, true);
+  const cache = new HubCache(SOURCE.exec(source.trim())?.[1] ?? "");
+  const commit = (await cache.commit()) ?? "";
+  if (model === cache.converted(commit)) return existsSync(projectorBeside(model)) ? projectorBeside(model) : undefined;
+  const projector = chooseProjector(await cache.files(commit));
+  return projector && join(cache.snapshot(commit), projector);
 }
 
 class RemoteRepository {

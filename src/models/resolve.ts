@@ -10,6 +10,13 @@ export async function resolveModel(source: string, options: ResolveOptions): Pro
   return resolveHubModel(source, options);
 }
 
+/** The image projector that comes with a hub model, fetched first if need be. */
+export async function resolveProjector(source: string, options: ResolveOptions): Promise<string | undefined> {
+  if (!/^hf:/i.test(expectString(source, "the model"))) return undefined;
+  const { resolveHubProjector } = await import("./hub.js");
+  return resolveHubProjector(source, options);
+}
+
 export async function openModel(
   source: string,
   options: ModelOptions,

@@ -1,6 +1,6 @@
 import { isArgumentObject, newCallId, type ToolCall } from "../core/calls";
 import type { CallDelta } from "../core/generation";
-import type { OpenAIMessage } from "../core/openai-shape";
+import type { ParsedReply } from "../llama/chat-template";
 import { parseReply, type ReplyFormat } from "../llama/chat-template";
 
 export type Delta = { text: string; reasoning: string; calls?: CallDelta[] };
@@ -56,7 +56,7 @@ export class ReplyParser {
   }
 
   /** Calls in the generic format are text to the template's own parser. */
-  #parse(text: string, isPartial: boolean): OpenAIMessage | undefined {
+  #parse(text: string, isPartial: boolean): ParsedReply | undefined {
     const message = parseReply(this.format, text, isPartial);
     const { genericCalls } = this.format;
     if (!message || !genericCalls) return message;
@@ -65,19 +65,19 @@ export class ReplyParser {
   }
 
   /** A model may write a whole call without closing its reasoning first. */
-  #parseWhole(): OpenAIMessage | undefined {
+  #parseWhole(): ParsedReply | undefined {
     const { thinkingEnd } = this.format;
     const [callOpening] = /^.[^\s<[{]*/.exec(this.format.callOpening ?? "") ?? [];
     const whole = this.#parse(this.#raw, false);
     if (whole?.content || whole?.tool_calls?.length || !callOpening || this.#raw.includes(thinkingEnd)) return whole;
-    const closedAt = (at: number): OpenAIMessage | undefined =>
+    const closedAt = (at: number): ParsedReply | undefined =>
       at < 0 ? undefined : this.#parse(this.#raw.slice(0, at) + thinkingEnd + this.#raw.slice(at), false);
     const closed = [this.#raw.indexOf(callOpening), this.#raw.lastIndexOf(callOpening)].map(closedAt);
     return closed.find((message) => message?.tool_calls?.length) ?? whole;
   }
 
   /** What was released stands, even if a later parse would take it back. */
-  #release({ content, reasoning_content, tool_calls = [] }: OpenAIMessage, isLast = false): Delta {
+  #release({ content, reasoning_content, tool_calls = [] }: ParsedReply, isLast = false): Delta {
     const extend = <Key extends string>(released: Record<Key, string>, part: Key, parsed: string): string => {
       const added = parsed.startsWith(released[part]) ? parsed.slice(released[part].length) : "";
       if (added) released[part] = parsed;

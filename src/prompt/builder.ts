@@ -6,6 +6,7 @@ import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { ExchangeMemo } from "./exchanges";
 import { withoutGenericTags } from "./generic-calls";
+import type { ImageLayout } from "./image-spans";
 import type { Markup } from "./markup";
 import type { Scoped } from "./prompt";
 import { isAmongStrangers, type Prompt, scopeOf } from "./prompt";
@@ -29,8 +30,8 @@ export class PromptBuilder {
   /** A request is measured and then generated from; this saves building it twice. */
   readonly #built = new WeakMap<PromptRequest, Promise<FormattedPrompt>>();
 
-  constructor(template: ChatTemplate, tokenText: TokenText) {
-    this.renderer = new Renderer(template, tokenText);
+  constructor(template: ChatTemplate, tokenText: TokenText, layOut?: ImageLayout) {
+    this.renderer = new Renderer(template, tokenText, layOut);
     this.#exchanges = new ExchangeMemo(this.renderer);
   }
 

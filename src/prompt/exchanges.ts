@@ -77,6 +77,8 @@ export class ExchangeMemo {
   }
 
   async #allowsPieces({ system, messages, tools, reasoning, templateVariables }: PromptRequest): Promise<boolean> {
+    // Remembered spans would keep whole images alive.
+    if (messages.some(({ parts }) => parts)) return false;
     const asked = messages.filter(({ role }) => role === "user" || role === "system");
     if (this.renderer.switches.some((text) => asked.some(({ content }) => content.includes(text)))) return false;
     const hasCalls = messages.some(({ role, toolCalls }) => role === "tool" || toolCalls);

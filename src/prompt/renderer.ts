@@ -10,10 +10,11 @@ import { Dialect } from "./dialect";
 import { classifySpellings, cutIntoFragments, type Fragment } from "./fragments";
 import { retainGenerated } from "./generated";
 import { GENERIC_OPENING } from "./generic-calls";
+import { type ImageLayout, PlacedImages, refuseImages } from "./image-spans";
 import { Markup } from "./markup";
 import { type Escaper, escaper, resolvePlaceholders } from "./placeholders";
 import { commonLength, isAmongStrangers, scopeOf } from "./prompt";
-import { type Span, textSpan } from "./spans";
+import type { Span } from "./spans";
 import type { WrittenInput } from "./template-input";
 import {
   DRAFT_END,
@@ -62,6 +63,7 @@ export class Renderer {
   constructor(
     private readonly template: ChatTemplate,
     readonly tokenText: TokenText,
+    private readonly layOut: ImageLayout = refuseImages,
   ) {
     this.#tokenizer = tokenText.tokenizer;
     this.markup = new Markup(this.#tokenizer);
@@ -95,7 +97,9 @@ export class Renderer {
       const offset = marks.get(id);
       return offset === undefined ? [] : [{ offset, ...reply }];
     });
-    const fragments = cutIntoFragments(text, spellings, retainGenerated(text, anchors, spellings, this.tokenText));
+    const images = await PlacedImages.from(written.images, marks, this.layOut);
+    const retained = retainGenerated(text, anchors, spellings, this.tokenText);
+    const fragments = cutIntoFragments(text, spellings, [...retained, ...images.runs]);
     const parts = await this.#encodeAll(fragments, request);
     // The built-in templates, unlike Jinja ones, may spell out the start token themselves.
     const { addsBos, bos } = this.#tokenizer;
@@ -128,10 +132,12 @@ export class Renderer {
     const starts = [0, ...(cuts.every(isClean) ? cuts : [])];
     const runs = starts.map((start, i) => joinTokens([i === 0 ? opening : [], ...parts.slice(start, starts[i + 1])]));
     // Remembered pieces may yet go in before the last two, which would move anything earlier.
-    const run = fragments.findLastIndex(({ tokens }, index) => tokens && index >= (starts.at(-2) ?? 0));
+    const run = fragments.findLastIndex(
+      ({ tokens }, index) => tokens?.every((token) => token >= 0) && index >= (starts.at(-2) ?? 0),
+    );
     const generated = run < 0 ? { start: Infinity, end: Infinity } : { start: count(run), end: count(run + 1) };
     return {
-      pieces: runs.map((tokens) => [textSpan(tokens)]),
+      pieces: runs.map((tokens) => images.spansOf(tokens)),
       headLength: opening.length + count(0, head) + settled,
       fromEnd: {
         replyHeader,

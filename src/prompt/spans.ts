@@ -1,10 +1,16 @@
+import type { Tile } from "../llama/projector";
 import { joinTokens } from "../llama/tokenizer";
 
 /**
  * A stretch of a prompt. For text, the key is its tokens, and each takes one cell and one position. Media, such as
  * an image, has negative numbers for a key, and its own counts: it may fill 64 cells and advance 8 positions.
  */
-export type Span = { readonly key: Int32Array; readonly cells: number; readonly positions: number };
+export type Span = {
+  readonly key: Int32Array;
+  readonly cells: number;
+  readonly positions: number;
+  readonly tile?: Tile;
+};
 
 /** Spans laid end to end. Lengths and offsets count entries of `tokens`; the functions below convert them. */
 export interface Spans {

@@ -2,13 +2,16 @@ import { isDeepStrictEqual } from "node:util";
 import type { ToolCall, ToolDefinition } from "../core/calls";
 import { isArgumentObject } from "../core/calls";
 import type { PromptRequest } from "../core/engine";
+import { readImage } from "../core/images";
 import type { JsonObject } from "../core/json";
 import { type PromptMessage, unansweredCalls } from "../core/messages";
 import { toOpenAIMessage, toOpenAITool } from "../core/openai-shape";
+import type { PartInput } from "../core/parts";
 import type { TemplateInput } from "../llama/chat-template";
 import type { Abilities } from "./abilities";
 import { adaptHistory } from "./adapt";
 import { genericInstructions, withoutGenericTags } from "./generic-calls";
+import type { MarkedImage } from "./image-spans";
 import { type Escaper, mark, markStart } from "./placeholders";
 import { forTemplate } from "./template-schema";
 
@@ -20,6 +23,8 @@ export const REASONING_LEFT_OUT = 2;
 /** The mark at the text of a last message that is the user's, or of a draft. */
 export const QUESTION = 3;
 const EMPTY_REPLY = 4;
+/** Above the marks of groups and replies. */
+const FIRST_IMAGE = 2 ** 30;
 const JSON_STRING = /("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?/g;
 
 /** What templates look up in a tool's definition. */
@@ -40,6 +45,7 @@ export interface WrittenInput {
   /** The same for the generic format, if the reply may have such calls. */
   genericInput: TemplateInput | undefined;
   replies: MarkedReply[];
+  images: MarkedImage[];
   /** The mark at the start of each group but the first. */
   groupMarks: number[];
 }
@@ -83,19 +89,36 @@ export function writeTemplateInput(
     replies.push({ id, text: text.trimStart(), tokens });
     return markStart(hide(text), id);
   };
+  const images: MarkedImage[] = [];
+  const hidePart = (part: PartInput, index: number, parts: readonly PartInput[]): string => {
+    if (part.type === "text") return (parts[index - 1]?.type === "text" ? "\n" : "") + hide(part.text);
+    const id = FIRST_IMAGE + images.length;
+    images.push({ id, image: readImage(part, "An image") });
+    return `${mark(id)}\uFFFC`;
+  };
   const hideCall = (call: ToolCall): ToolCall => ({
     id: hide(call.id),
     name: hideName(call.name),
     arguments: hideInJson(asObjectText(call.arguments), (_text, isKey) => isKey),
   });
 
-  const hideMessage = ({ role, content, reasoning, toolCalls, toolCallId, tokenIds }: PromptMessage): PromptMessage => {
+  const hideMessage = ({
+    role,
+    content,
+    parts,
+    reasoning,
+    toolCalls,
+    toolCallId,
+    tokenIds,
+  }: PromptMessage): PromptMessage => {
     // Some templates refuse an empty reply, as an aborted one may be; a mark is enough for them.
     const isEmptyReply = role === "assistant" && content.trim() === "" && !toolCalls;
     return {
       role,
       reasoning: reasoning === LEFT_OUT ? reasoning : reasoning && hideReply(reasoning, tokenIds),
-      content: isEmptyReply ? content + mark(EMPTY_REPLY) : hideReply(content, tokenIds),
+      content: isEmptyReply
+        ? content + mark(EMPTY_REPLY)
+        : (parts?.map(hidePart).join("") ?? hideReply(content, tokenIds)),
       toolCalls: toolCalls?.map(hideCall),
       toolCallId: toolCallId && hide(toolCallId),
     };
@@ -142,6 +165,7 @@ export function writeTemplateInput(
       ? { messages: [{ role: "user", content: "" }], tools: callable, parallelCalls, time }
       : undefined,
     replies,
+    images,
     groupMarks,
   };
 }

@@ -18,7 +18,7 @@ import {
   tokenLimit,
   userOf,
 } from "./fields";
-import { fromOpenAITools, readOpenAIMessages } from "./messages";
+import { fromOpenAITools, readOpenAIMessages, textOf } from "./messages";
 
 const fromText = (text: string): object => ({ type: "text", text });
 const textBlock = v.object({ type: v.literal("text"), text: v.string() });
@@ -28,10 +28,12 @@ const documentBlock = v.object({
   title: maybe(v.string()),
   context: maybe(v.string()),
 });
-const plainBlocks = textOr(byType([textBlock, documentBlock]), fromText);
+const imageBlock = v.object({ type: v.literal("image"), source: v.looseObject({}) });
+const plainBlocks = textOr(byType([textBlock, documentBlock, imageBlock]), fromText);
 const block = byType([
   textBlock,
   documentBlock,
+  imageBlock,
   v.object({ type: v.literal("thinking"), thinking: v.string() }),
   v.object({ type: v.literal("tool_use"), id: v.string(), name: v.string(), input: jsonObject }),
   v.object({
@@ -75,7 +77,7 @@ const fields = {
 /** One agent opens its system prompt with this line, which differs in every request. It is meant for a bill, not the model. */
 const BILLING_HEADER = /^x-anthropic-billing-header:[^\n]*\n*/;
 /** Blocks that the model would have to see to answer well. Other unknown ones are traces of tools that a provider ran. */
-const UNREADABLE = /^(image|document|search_result|container_upload|compaction|tool_addition|tool_removal)$/;
+const UNREADABLE = /^(document|search_result|container_upload|compaction|tool_addition|tool_removal)$/;
 
 export function readMessagesRequest(
   given: unknown,
@@ -86,8 +88,8 @@ export function readMessagesRequest(
   if (body.thread?.type === "continue")
     throw new ApiError(404, "thread_not_found", "kvchat keeps no threads. Send the whole history.");
   const { thinking, tool_choice: choice, output_config: output } = body;
-  const system = textsOf(body.system ?? [], "system", ignore)
-    .map((text) => text.replace(BILLING_HEADER, ""))
+  const system = partsOf(body.system ?? [], "system", ignore)
+    .map((part) => String(textOf([part], "system")).replace(BILLING_HEADER, ""))
     .filter(Boolean);
   const functions = (body.tools ?? []).flatMap((tool) => {
     if (tool.type === "custom") return { ...tool, type: "function", parameters: tool.input_schema };
@@ -123,43 +125,49 @@ function messagesOf(messages: Fields<typeof fields>["messages"], ignore: Ignore)
     const results = blocks
       .filter((each) => each.type === "tool_result")
       .map(({ tool_use_id, content = [], is_error, status }) => {
-        const text = textsOf(content, name, ignore).join("\n");
+        const [first = "", ...rest] = partsOf(content, name, ignore);
+        const failure = typeof first === "string" ? [`Error: ${first}`] : ["Error:", first];
         return {
           role: "tool",
           tool_call_id: tool_use_id,
-          content: is_error || status === "failed" ? `Error: ${text}` : text,
+          content: is_error || status === "failed" ? [...failure, ...rest] : [first, ...rest],
         };
       });
-    const texts = textsOf(
-      blocks.filter((each) => each.type === "text" || each.type === "document" || each.type === "other"),
+    const parts = partsOf(
+      blocks.filter(
+        (each) => each.type === "text" || each.type === "document" || each.type === "image" || each.type === "other",
+      ),
       name,
       ignore,
     );
     const own = {
       role,
       // A reply is split only around its calls, while a user's blocks are paragraphs.
-      content: texts.join(role === "assistant" ? "" : "\n\n"),
+      content: parts.every((part) => typeof part === "string") ? parts.join(role === "assistant" ? "" : "\n\n") : parts,
       reasoning: blocks.map((each) => (each.type === "thinking" ? each.thinking : "")).join("") || undefined,
       tool_calls: blocks
         .filter((each) => each.type === "tool_use")
         .map(({ id, name, input }) => ({ id, function: { name, arguments: input } })),
     };
-    return results.length > 0 && texts.length === 0 ? results : [...results, own];
+    return results.length > 0 && parts.length === 0 ? results : [...results, own];
   });
   return readOpenAIMessages(shaped);
 }
 
-function textsOf(
-  blocks: readonly (v.InferOutput<typeof textBlock | typeof documentBlock> | Other)[],
+/** Texts, and images as they came. */
+function partsOf(
+  blocks: readonly (v.InferOutput<typeof textBlock | typeof documentBlock | typeof imageBlock> | Other)[],
   name: string,
   ignore: Ignore,
-): string[] {
+): (string | object)[] {
   return blocks.flatMap((each) => {
+    if (each.type === "image") return each;
     if (each.type === "text") return each.text;
     if (each.type === "document" && each.source.type === "text")
       return [each.title, each.context, each.source.data].filter(Boolean).join("\n");
     const type = each.type === "other" ? each.name : each.type;
-    if (UNREADABLE.test(type)) throw unsupported(name, `: it takes only text, and this has a block of type ${type}`);
+    if (UNREADABLE.test(type))
+      throw unsupported(name, `: it takes only text and images, and this has a block of type ${type}`);
     ignore(`content[].${type}`);
     return [];
   });

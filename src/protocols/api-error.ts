@@ -18,7 +18,7 @@ export class ApiError extends Error {
     // Express's body parser marks the errors that are the client's.
     const { expose, status, message } = error as { expose?: boolean; status: number; message: string };
     if (expose && status === 413)
-      return new ApiError(413, "request_too_large", `The body is over ${MAX_BODY_BYTES} bytes`);
+      return new ApiError(413, "request_too_large", `The body is over ${(error as { limit: number }).limit} bytes`);
     if (error instanceof URIError) return new ApiError(400, "invalid_url", message);
     if (expose) return new ApiError(status, "invalid_json", message);
     console.error(error);
@@ -38,8 +38,6 @@ export class ApiError extends Error {
     return { type: "error", error: { type, message: opening + this.message, details: { error_code: this.code } } };
   }
 }
-
-export const MAX_BODY_BYTES = 4 * 2 ** 20;
 
 const ANTHROPIC_TYPES: Record<number, string> = {
   401: "authentication_error",

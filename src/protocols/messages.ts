@@ -7,6 +7,7 @@ import type { JsonObject } from "../core/json";
 import { type MessageInput, readMessageInput } from "../core/messages";
 import { resultText } from "../turn/tools/run-calls";
 import { MAX_TOOLS, type Tool, tool } from "../turn/tools/tool";
+import { partOf } from "./attachments";
 
 /** A message as files and clients really have them. */
 interface LooseMessage {
@@ -21,7 +22,6 @@ interface LooseMessage {
 }
 
 const MAX_SCHEMAS_LENGTH = 2 ** 20;
-const TEXT_PARTS = ["text", "input_text", "output_text", "reasoning_text"];
 
 export function readOpenAIMessages(
   messages: unknown,
@@ -41,25 +41,21 @@ export function readOpenAIMessages(
     });
     const input = {
       role: lowered === "developer" ? "system" : lowered,
-      content: textOf(content ?? refusal ?? (lowered === "assistant" ? "" : undefined), name),
+      content: content ?? refusal ?? (lowered === "assistant" ? "" : undefined),
+      parts: Array.isArray(content) ? content.map((part) => partOf(part, name)) : undefined,
       reasoning: typeof reasoning === "string" ? reasoning : undefined,
       toolCalls,
       toolCallId: tool_call_id ?? undefined,
     };
-    return readMessageInput(input as MessageInput, name);
+    return readMessageInput(input as unknown as MessageInput, name);
   });
 }
 
 export function textOf(content: unknown, name: string): unknown {
   if (!Array.isArray(content)) return content;
-  const texts = content.map((part) => {
-    if (typeof part === "string") return part;
-    if (TEXT_PARTS.includes(part?.type) && typeof part.text === "string") return part.text;
-    if (part?.type === "refusal" && typeof part.refusal === "string") return part.refusal;
-    const type = JSON.stringify(part?.type);
-    throw new KvchatError("UNSUPPORTED", `kvchat takes only text, but ${name} has a part of type ${type}`);
-  });
-  return texts.join("\n");
+  const parts = content.map((part) => partOf(part, name));
+  if (parts.every((part) => part.type === "text")) return parts.map(({ text }) => text).join("\n");
+  throw new KvchatError("UNSUPPORTED", `${name} may have only text`);
 }
 
 export function fromOpenAITools(tools: unknown): Tool[] {

@@ -18,7 +18,8 @@ export class HistoryDrafter implements Drafter {
       const tokens = findContinuation(known, length, MAX_GUESSES + 1);
       // Most steps end at the first search: without a short match there is no long one.
       if (tokens.length === 0) break;
-      best = { tokens, prior };
+      // The key of an image is no token.
+      if (tokens.every((token) => token >= 0)) best = { tokens, prior };
     }
     return best;
   }

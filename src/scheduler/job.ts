@@ -4,7 +4,7 @@ import type { Sequence } from "../kv/cells";
 import type { Run } from "../llama/context";
 import type { Sampler } from "../llama/sampler";
 import { type Prompt, reusableLength } from "../prompt/prompt";
-import { cellsOf } from "../prompt/spans";
+import { cellsOf, positionAt, type Span } from "../prompt/spans";
 
 export interface JobOutput {
   sampler: Sampler;
@@ -111,12 +111,17 @@ export class RunningJob {
     return this.job.length - this.sequence.length;
   }
 
+  /** Given if what comes next is not text. */
+  get nextMedia(): Span | undefined {
+    return this.job.contents.media.find(({ start }) => start === this.sequence.length && this.pending > 0);
+  }
+
   /** Its part of a batch: `count` known tokens, then the guesses that stand after them. */
   run(count: number, guessed: number): Run {
     const { id, length } = this.sequence;
     const sampler = count === this.pending ? this.job.output?.sampler : undefined;
     const tokens = this.job.contents.tokens.subarray(length, length + count + guessed);
-    return { sequence: id, tokens, sampler, guessed };
+    return { sequence: id, tokens, position: positionAt(this.job.contents, length), sampler, guessed };
   }
 
   /** Takes in a batch that evaluated `count` known tokens, confirmed some guesses and sampled one more token. */

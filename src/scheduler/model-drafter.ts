@@ -55,7 +55,7 @@ export class ModelDrafter implements Drafter {
     all.set(job.contents.tokens.subarray(0, job.length));
     this.#held.set(sequence, { ...job.contents, tokens: all });
     for (let from = kept, to = end; guesses.length < length; from = to++) {
-      const tokens = all.subarray(from, to).map((token) => (token < this.limits.own ? token : 0));
+      const tokens = all.subarray(from, to).map((token) => (token >= 0 && token < this.limits.own ? token : 0));
       const { status, sampled } = await this.context.decode([{ sequence, tokens, sampler: this.#sampler }]);
       if (status === "full") for (const other of this.#held.keys()) if (other !== sequence) this.context.remove(other);
       const [token = -1] = sampled;

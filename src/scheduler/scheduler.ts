@@ -3,10 +3,13 @@ import { onAbort } from "../core/signals";
 import type { PrefixCache } from "../kv/prefix-cache";
 import type { Context, DecodeResult } from "../llama/context";
 import type { Scoped } from "../prompt/prompt";
+import { stretchEnd } from "../prompt/spans";
 import { Admission } from "./admission";
 import type { Job, JobEnd, RunningJob } from "./job";
 import { ALONE, Pacer, SHARED } from "./pacer";
 import type { Speculator } from "./speculator";
+import { TileSteps } from "./tile-steps";
+import type { Vision } from "./vision";
 
 /** How long background work runs before it gives the process a chance to exit. */
 const BACKGROUND_SLICE_MS = 20;
@@ -19,6 +22,7 @@ export class Scheduler {
   readonly admission: Admission;
   readonly pacer: Pacer = new Pacer();
   readonly #errands: (() => Promise<void>)[] = [];
+  readonly #tiles: TileSteps | undefined;
   loop: Pending;
   #inFlight: readonly Share[] = [];
   #lastRestAt = 0;
@@ -28,7 +32,9 @@ export class Scheduler {
     private readonly context: Context,
     private readonly cache: PrefixCache,
     private readonly speculator: Speculator | undefined,
+    vision?: Vision,
   ) {
+    this.#tiles = vision && new TileSteps(vision, context, cache, () => this.#wake?.());
     this.admission = new Admission(cache);
   }
 
@@ -89,8 +95,12 @@ export class Scheduler {
     while (!admission.isEmpty || this.#errands.length > 0) {
       for (const errand of this.#errands.splice(0)) await errand();
       if (admission.isStale) await admission.update();
-      const shares = this.#shareOut(admission.active.filter(({ job }) => !job.ended));
+      const going = admission.active.filter(({ job }) => !job.ended);
+      const [atTile] = going.filter((running) => this.#tiles?.isReady(running));
+      const shares = this.#shareOut(going.filter(({ nextMedia }) => !nextMedia));
+      if (!atTile && shares.length === 0 && going.length > 0) await this.#sleep();
       if (shares.length > 0) await this.#step(shares).catch((error) => this.#failStep(shares, error));
+      if (atTile && !atTile.job.ended && admission.active.includes(atTile)) await this.#stepTile(atTile);
       if (!admission.hasForeground && !admission.isEmpty) await this.#rest();
     }
     this.loop = undefined;
@@ -118,6 +128,25 @@ export class Scheduler {
       if (this.#checkpointsOf(job).includes(sequence.length)) await this.cache.store(sequence);
   }
 
+  async #stepTile(running: RunningJob): Promise<void> {
+    try {
+      if ((await this.#tiles?.step(running)) === "full") await this.admission.makeRoom();
+    } catch (error) {
+      this.#failStep([{ running }], error);
+    }
+  }
+
+  /** While every running job waits for an image to be encoded. */
+  async #sleep(): Promise<void> {
+    if (this.#errands.length > 0) return;
+    const { promise, resolve } = defer();
+    this.#wake = resolve;
+    // A job that came while others were being admitted has found nobody to wake.
+    const timer = setTimeout(resolve, BACKGROUND_SLICE_MS);
+    await promise;
+    clearTimeout(timer);
+  }
+
   /** Each stream gets its one token, and the prefills divide what the pace allows. */
   #shareOut(active: readonly RunningJob[]): Share[] {
     const prefills = active.filter(({ pending }) => pending > 1);
@@ -125,7 +154,7 @@ export class Scheduler {
     const pace = streams === 0 && prefills.every(({ job }) => job.output && !job.background) ? ALONE : SHARED;
     const wanted = prefills.map(({ job, sequence }) => {
       const stop = this.#checkpointsOf(job).find((at) => at > sequence.length) ?? job.length;
-      return Math.min(stop, job.length) - sequence.length;
+      return Math.min(stop, job.length, stretchEnd(job.contents, sequence.length)) - sequence.length;
     });
     const counts = this.pacer.share(wanted, pace, this.context.info.batchSize - streams);
     const shares = active.map((running) => ({ running, count: counts[prefills.indexOf(running)] ?? 1, guessed: 0 }));
@@ -169,7 +198,7 @@ export class Scheduler {
   }
 
   /** What the step's sequences hold is unknown. Other jobs, running or waiting, go on. */
-  #failStep(shares: readonly Share[], error: unknown): void {
+  #failStep(shares: readonly Pick<Share, "running">[], error: unknown): void {
     for (const { running } of shares) {
       running.job.fail(error);
       this.admission.withdraw(running.job);

@@ -4,7 +4,7 @@ import { type Checked, invalid, is, neverNull, type Options, optional, readOptio
 import type { Embedder } from "../encoders/embedder";
 import type { Reranker } from "../encoders/reranker";
 import type { LocalEngine } from "../engines/local/local-engine";
-import { ApiError, MAX_BODY_BYTES } from "../protocols/api-error";
+import { ApiError } from "../protocols/api-error";
 import { secondsNow } from "../protocols/translation";
 import { memoryStore } from "../stores/memory";
 import type { Store } from "../stores/store";
@@ -14,6 +14,8 @@ import { eventsTo } from "./exchange";
 import { METRICS_TYPE, Metrics } from "./metrics";
 import { logIgnoredOnce, logRequests, outcomeOf } from "./request-log";
 import { modelRoutes } from "./routes";
+
+const MAX_BODY_BYTES = { text: 4 * 2 ** 20, images: 48 * 2 ** 20 };
 
 const handlerOptions = {
   embedder: optional(is.having<Embedder>("embed")),
@@ -87,7 +89,7 @@ export function appFor(engine: LocalEngine | undefined, settings: Settings, isLo
       "/v1/models/*name",
       ({ params }, response) => void response.json(models.find(({ id }) => id === params.name.join("/")) ?? models[0]),
     )
-    .use(express.json({ limit: MAX_BODY_BYTES, type: () => true }))
+    .use(express.json({ limit: MAX_BODY_BYTES[engine?.takesImages ? "images" : "text"], type: () => true }))
     .use(modelRoutes({ ...settings, engine, modelName, store, metrics, ignore: logIgnoredOnce(log) }))
     .use(({ method }) => {
       throw new ApiError(404, "unknown_url", `There is nothing to ${method} at this path`);

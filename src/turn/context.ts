@@ -26,6 +26,7 @@ export function withContext(request: PromptRequest, context: string | undefined)
   const index = request.messages.findLastIndex(({ role }) => role === "user");
   const question = request.messages[index];
   if (!context?.trim() || !question) return request;
-  const shown = { role: question.role, content: `${context}\n\n${question.content}` };
+  const parts = question.parts && [{ type: "text" as const, text: `${context}\n` }, ...question.parts];
+  const shown = { role: question.role, content: `${context}\n\n${question.content}`, parts };
   return { ...request, messages: request.messages.with(index, shown), unstoredFrom: index };
 }

@@ -58,7 +58,7 @@ test("gives structured output, alone and after tools", async () => {
   ).toEqual({ cold: true });
 });
 
-test("abort ends the turn, and images are refused", async () => {
+test("abort ends the turn, and a broken image is refused", async () => {
   const { engine, watch } = await scriptedModel();
   const controller = new AbortController();
   watch.onBatch = () => watch.batches.length === 3 && controller.abort();
@@ -69,7 +69,7 @@ test("abort ends the turn, and images are refused", async () => {
   await engine.idle();
   expect(engine.stats().usage.generatedTokens).toBeLessThan(5);
   const content = [{ type: "file", data: new Uint8Array(4), mediaType: "image/png" }];
-  await expect(generateText({ model, messages: [{ role: "user", content }] })).rejects.toThrow("only text");
+  await expect(generateText({ model, messages: [{ role: "user", content }] })).rejects.toThrow("not an image");
 });
 
 test("a long history is an error that names `window`, which lets it go on", async () => {

@@ -85,7 +85,7 @@ test("errors have Anthropic's shape and names", async () => {
   for (const [fields, message] of [
     [{ stop_sequences: [1] }, /stop_sequences/],
     [{ messages: [{ role: "user", content: [{ type: "text" }] }] }, /messages\[0\].content\[0\].text is required/],
-    [{ messages: [{ role: "user", content: [image] }] }, /only text.*image/],
+    [{ messages: [{ role: "user", content: [image] }] }, /not an image/],
     [{ system: words(400, 1), stream: true }, /^prompt is too long/],
   ])
     await expect(client.messages.create({ ...ask, ...fields })).rejects.toMatchObject(

@@ -107,19 +107,22 @@ const qwen35: Architecture = {
   }),
 };
 
+const qwen2: Architecture = {
+  layer: (shape) => ({
+    ...transformer(shape),
+    "attn_q.bias": [shape.heads * shape.headSize],
+    "attn_k.bias": [shape.kvHeads * shape.headSize],
+    "attn_v.bias": [shape.kvHeads * shape.headSize],
+  }),
+};
+
 export type ArchitectureName =
-  "llama" | "qwen2" | "qwen3" | "qwen3moe" | "gemma3" | "lfm2" | "qwen35" | "qwen4exp" | "mamba" | "bert";
+  "llama" | "qwen2" | "qwen2vl" | "qwen3" | "qwen3moe" | "gemma3" | "lfm2" | "qwen35" | "qwen4exp" | "mamba" | "bert";
 
 export const architectures: Record<ArchitectureName, Architecture> = {
   llama: { layer: transformer },
-  qwen2: {
-    layer: (shape) => ({
-      ...transformer(shape),
-      "attn_q.bias": [shape.heads * shape.headSize],
-      "attn_k.bias": [shape.kvHeads * shape.headSize],
-      "attn_v.bias": [shape.kvHeads * shape.headSize],
-    }),
-  },
+  qwen2,
+  qwen2vl: { ...qwen2, metadata: () => ({ "rope.dimension_sections": integers([8, 12, 12, 0]) }) },
   qwen3: { layer: (shape) => ({ ...transformer(shape), ...headNorms(shape) }) },
   qwen3moe,
   gemma3: {

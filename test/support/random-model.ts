@@ -119,7 +119,7 @@ export function randomAdapter(seed: number, width: number = TINY.width): Promise
   });
 }
 
-function randomFloats(
+export function randomFloats(
   part: string,
   shape: number[],
   random: () => number,

@@ -17,6 +17,8 @@ export interface Request {
   maxTokens: number;
   temperature: number;
   schema?: JsonObject;
+  /** Stands before the question, and is taken out of the history afterwards. */
+  context?: string;
 }
 
 export interface Turn {

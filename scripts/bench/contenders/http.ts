@@ -60,14 +60,14 @@ async function overHttp(
     const turnSizes: number[] = [];
     let total = 0;
     return {
-      async send(text, { maxTokens, temperature, schema }) {
+      async send(text, { maxTokens, temperature, schema, context }) {
         // As clients do: drop the oldest turn whenever the next might not fit.
         while (total + 1.3 * text.split(" ").length + 16 + maxTokens > contextSize) {
           messages.splice(1, 2);
           total -= turnSizes.shift()!;
         }
         const watch = new Stopwatch();
-        messages.push({ role: "user", content: text });
+        messages.push({ role: "user", content: context ? `${context}\n\n${text}` : text });
         const stream = await client.chat.completions.create({
           ...common,
           max_tokens: maxTokens,
@@ -83,7 +83,7 @@ async function overHttp(
           content += chunk.choices[0]?.delta.content ?? "";
           usage = chunk.usage ?? usage;
         }
-        messages.push({ role: "assistant", content });
+        messages.splice(-1, 1, { role: "user", content: text }, { role: "assistant", content });
         turnSizes.push(usage!.total_tokens - total);
         total = usage!.total_tokens;
         return watch.turn(usage!.completion_tokens, usage!.prompt_tokens);

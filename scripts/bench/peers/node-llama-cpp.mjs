@@ -47,7 +47,7 @@ export async function nodeLlamaCpp(
     let typing = new AbortController();
     let agent;
     return {
-      async send(text, { schema, ...request }) {
+      async send(text, { schema, context: shown, ...request }) {
         const watch = new Stopwatch();
         const grammar = schema && (await llama.createGrammarForJsonSchema(schema));
         const { session, sequence } = takeSlot();
@@ -56,7 +56,7 @@ export async function nodeLlamaCpp(
         const onToken = (tokens) => {
           generated += tokens.length;
         };
-        await session.prompt(text, {
+        await session.prompt(shown ? `${shown}\n\n${text}` : text, {
           ...request,
           topK: 40,
           topP: 0.95,
@@ -69,6 +69,10 @@ export async function nodeLlamaCpp(
           onTextChunk: (piece) => watch.tick(piece),
         });
         history = session.getChatHistory();
+        if (shown) {
+          history = history.with(-2, { type: "user", text });
+          session.setChatHistory(history);
+        }
         return watch.turn(generated, sequence.nextTokenIndex - generated);
       },
       prefill(draft) {

@@ -33,6 +33,8 @@ export const engineOptions = {
   maxQueue: optional(is.integer(0), 1024),
   /** Replaces the model's own: the name of one built into llama.cpp, Jinja text, or a file that has it. */
   chatTemplate: optional(is.string(2 ** 20)),
+  /** A vision model's mmproj file. Default: the one in an `hf:` repository, if any; `false` leaves that alone. */
+  projector: optional((given: string | false, name: string) => given !== false && is.string()(given, name)),
   /** Guesses tokens from the conversation's own text, or with a small model. Default true. */
   speculation: optional(readSpeculation, true),
   cache: optional(readCache, {}),

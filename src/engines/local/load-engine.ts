@@ -7,11 +7,15 @@ import { SEGMENT_TOKENS } from "../../kv/prefix-cache";
 import { ChatTemplate } from "../../llama/chat-template";
 import { Context } from "../../llama/context";
 import type { ContextOptions } from "../../llama/context-options";
+import { usesGpu } from "../../llama/devices";
 import type { Model, ModelOptions } from "../../llama/model";
-import { openModel } from "../../models/resolve";
+import { requireGguf } from "../../llama/model-file";
+import { MAX_TILE_CELLS, Projector } from "../../llama/projector";
+import { openModel, resolveProjector } from "../../models/resolve";
 import { HistoryDrafter } from "../../scheduler/history-drafter";
 import { ModelDrafter } from "../../scheduler/model-drafter";
 import { type Drafter, MAX_GUESSES } from "../../scheduler/speculator";
+import { Vision } from "../../scheduler/vision";
 import { type EngineOptions, engineOptions } from "./engine-options";
 import { LocalEngine } from "./local-engine";
 
@@ -43,15 +47,23 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
     );
   };
   try {
-    const fitFor = contextFor(settings, settings.contextSize ?? DEFAULT_CONTEXT_SIZE);
+    const projector = settings.projector ?? (await resolveProjector(source, { onProgress, signal }));
+    if (projector) await requireGguf(projector);
+    const fitFor = contextFor(settings, settings.contextSize ?? DEFAULT_CONTEXT_SIZE, projector);
     const model = await load(source, { gpuLayers, adapters, fitFor });
-    const fingerprint = await fingerprinter(model, kvType);
+    const fingerprint = await fingerprinter(model, kvType, projector || undefined);
     const template = await ChatTemplate.load(model, settings.chatTemplate);
     const trained = model.info.trainedContextSize;
     const { contextSize = Math.min(DEFAULT_CONTEXT_SIZE, trained) } = settings;
     expectInteger(contextSize, "contextSize", 8, trained);
-    const context = await Context.create(model, contextFor(settings, contextSize));
+    const context = await Context.create(model, contextFor(settings, contextSize, projector));
     loaded.push(context);
+    const vision = projector
+      ? new Vision(() => Projector.load(projector, context, usesGpu(gpu, gpuLayers)))
+      : undefined;
+    if (vision) loaded.push(vision);
+    // One that was found unasked is not loaded until an image comes.
+    if (settings.projector) await vision?.projector;
 
     const memory = memoryOf(model.info, context);
     const rewinds = memory.takesBackGuesses;
@@ -64,7 +76,7 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
 
     const blobs = store && { store, fingerprint: await fingerprint() };
     throwIfAborted(signal, "Loading the model");
-    const parts = { model, context, memory, template, drafter, blobs, fingerprint };
+    const parts = { model, context, memory, template, drafter, vision, blobs, fingerprint };
     const engine = new LocalEngine({ ...parts, contextSize, maxQueue, memoryBytes });
     await engine.probeTemplate();
     return engine;
@@ -74,8 +86,13 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
   }
 }
 
-function contextFor({ parallel, poolSize, threads, kvType }: Settings, contextSize: number): ContextOptions {
+function contextFor(
+  { parallel, poolSize, threads, kvType }: Settings,
+  contextSize: number,
+  projector?: string | false,
+): ContextOptions {
   const sequences = (parallel ?? 4) + SPARE_SEQUENCES;
   const size = expectInteger(poolSize ?? contextSize * (parallel ?? 1), "poolSize", contextSize) + SEGMENT_TOKENS;
-  return { size, sequences, maxOutputs: sequences + MAX_GUESSES, threads, kvType };
+  const batchSize = projector ? Math.min(size, MAX_TILE_CELLS) : undefined;
+  return { size, sequences, batchSize, maxOutputs: sequences + MAX_GUESSES, threads, kvType };
 }

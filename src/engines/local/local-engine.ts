@@ -31,6 +31,7 @@ import { GrammarDrafter } from "../../scheduler/grammar-drafter";
 import { Job, type JobEnd } from "../../scheduler/job";
 import { Scheduler } from "../../scheduler/scheduler";
 import { type Drafter, Speculator } from "../../scheduler/speculator";
+import type { Vision } from "../../scheduler/vision";
 import { BaseEngine } from "../base-engine";
 import { shareCommonBudget } from "./common-budget";
 import { type GenerationParts, generateLocally } from "./local-generation";
@@ -39,6 +40,9 @@ import { Samplers } from "./samplers";
 import { samplingDefaults } from "./sampling-defaults";
 import { WaitingRoom } from "./waiting-room";
 
+/** Roughly how many times longer an image's tokens take than as many of text. */
+const ENCODING_COST = 8;
+
 /** The engine owns all of these. */
 export interface EngineParts {
   model: Model;
@@ -46,6 +50,7 @@ export interface EngineParts {
   memory: Memory;
   template: ChatTemplate;
   drafter: Drafter | undefined;
+  vision: Vision | undefined;
   blobs: { store: BlobStore; fingerprint: Fingerprint } | undefined;
   fingerprint(): Promise<Fingerprint>;
   contextSize: number;
@@ -72,6 +77,8 @@ export class LocalEngine extends BaseEngine implements Engine {
   readonly model: Model;
   readonly tokenizer: Tokenizer;
   readonly snapshots: Snapshots;
+  /** Whether it has a projector, and so takes images. */
+  readonly takesImages: boolean;
   /** @internal */
   readonly blobs: BlobTier | undefined;
   readonly #parts: EngineParts;
@@ -86,13 +93,14 @@ export class LocalEngine extends BaseEngine implements Engine {
   #liveBytes = 0;
 
   constructor(parts: EngineParts) {
-    const { model, context, contextSize, drafter, blobs } = parts;
+    const { model, context, contextSize, drafter, vision, blobs } = parts;
     const cache = new PrefixCache(context, parts.memory, parts.memoryBytes ?? 0);
     super(contextSize, cache.capacity);
     this.#parts = parts;
     this.model = model;
+    this.takesImages = vision !== undefined;
     this.tokenizer = new Tokenizer(model);
-    this.#builder = new PromptBuilder(parts.template, new TokenText(this.tokenizer));
+    this.#builder = new PromptBuilder(parts.template, new TokenText(this.tokenizer), vision?.spansOf.bind(vision));
     this.#cache = cache;
     this.#sampling = samplingDefaults(model.info.metadata);
     this.#waitingRoom = new WaitingRoom(cache.capacity, parts.maxQueue);
@@ -100,6 +108,7 @@ export class LocalEngine extends BaseEngine implements Engine {
       context,
       this.#cache,
       drafter && new Speculator(new GrammarDrafter(this.tokenizer, drafter)),
+      vision,
     );
     const transfer = new Transfer(this.#cache, (task) => this.#scheduler.betweenSteps(task), parts.fingerprint);
     const build = this.#build.bind(this);
@@ -212,7 +221,8 @@ export class LocalEngine extends BaseEngine implements Engine {
     await this.blobs?.close();
     await settled(() => [this.#scheduler.loop]);
     this.#cache.ram.clear();
-    for (const part of [this.#parts.drafter, this.#parts.context, this.model]) await part?.dispose();
+    for (const part of [this.#parts.vision, this.#parts.drafter, this.#parts.context, this.model])
+      await part?.dispose();
   }
 
   async #generate(
@@ -240,7 +250,11 @@ export class LocalEngine extends BaseEngine implements Engine {
     const { blobs } = this;
     const held = blobs ? this.#cache.heldLength(job.known) : Infinity;
     if (held < job.contents.knownLength && !job.background) {
-      await blobs?.load(request, job.known, held, this.#scheduler.pacer.estimate(job.length - held), signal);
+      const lacksImage = job.contents.media.some(({ end }) => end > held);
+      const estimate = this.#scheduler.pacer.estimate(
+        (cellsOf(job.known) - cellsOf(job.known, held)) * (lacksImage ? ENCODING_COST : 1),
+      );
+      await blobs?.load(request, job.known, held, estimate, signal);
     }
     this.closing.signal.throwIfAborted();
     const end = await this.#scheduler.run(job, signal).finally(() => {

@@ -58,7 +58,8 @@ export async function generateLocally(
   });
   if (!sampler) return { ...writer.finish("aborted"), usage };
   try {
-    sampler.accept(prompt.tokens.subarray(Math.max(0, prompt.tokens.length - options.penaltyWindow)));
+    const recent = prompt.tokens.subarray(Math.max(0, prompt.tokens.length - options.penaltyWindow));
+    sampler.accept(recent.filter((token) => token >= 0));
     sampler.accept(prefix, { inReply: !isProse });
     hooks.onAccepted?.(usage.promptTokens);
     for (let current = prompt; ; ) {

@@ -28,6 +28,7 @@ export const count = (value: number): MetadataValue => ({ type: GGUFValueType.UI
 export const real = (value: number): MetadataValue => ({ type: GGUFValueType.FLOAT32, value });
 export const flag = (value: boolean): MetadataValue => ({ type: GGUFValueType.BOOL, value });
 export const texts = (value: string[]): MetadataValue => list(GGUFValueType.STRING, value);
+export const reals = (value: number[]): MetadataValue => list(GGUFValueType.FLOAT32, value);
 export const integers = (value: number[]): MetadataValue => list(GGUFValueType.INT32, value);
 
 function list(subType: GGUFValueType, value: unknown[]): MetadataValue {

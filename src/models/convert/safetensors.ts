@@ -55,7 +55,9 @@ async function readExactly(path: string, position: number, length: number): Prom
 export function chooseSafetensors(files: readonly string[]): string[] | undefined {
   const weights = files.filter((file) => /^model(-\d+-of-\d+)?\.safetensors$/.test(file));
   const settings = files.filter((file) =>
-    /^(config|tokenizer|tokenizer_config|modules|1_Pooling\/config)\.json$|^chat_template\.jinja$/.test(file),
+    /^(config|tokenizer|tokenizer_config|preprocessor_config|modules|1_Pooling\/config)\.json$|^chat_template\.jinja$/.test(
+      file,
+    ),
   );
   return weights.length > 0 ? [...settings, ...weights] : undefined;
 }

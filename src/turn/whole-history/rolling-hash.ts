@@ -1,8 +1,10 @@
 import { parseArguments } from "../../core/calls";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
+import { factsOf, type ImagePart } from "../../core/images";
 import { breather } from "../../core/lifetime";
 import type { MessageInput } from "../../core/messages";
+import { imagesOf } from "../../core/parts";
 
 export interface Hashed {
   /** A hash of the scope, this message and all before it. */
@@ -24,9 +26,13 @@ export async function hashHistory({ owner, scope }: Home, messages: readonly Mes
 }
 
 /** Leaves out what clients drop or rewrite: reasoning, outer white space, call ids and the layout of arguments. */
-export function hashAfter(previous: string | undefined, { role, content, toolCalls = [] }: MessageInput): string {
+export function hashAfter(
+  previous: string | undefined,
+  { role, content, parts = [], toolCalls = [] }: MessageInput,
+): string {
   const calls = toolCalls.map(({ name, arguments: text }) => [name, parseArguments(text) ?? text]);
-  return digest(JSON.stringify([previous, role, calls]), content.trim());
+  const layout = parts.map((part) => (part.type === "text" ? part.text.trim().length : factsOf(part as ImagePart).id));
+  return digest(JSON.stringify([previous, role, calls, ...layout]), content.trim());
 }
 
 /** Names a chat by the first of its requests that was long enough to tell it from others, or else by the last. */
@@ -41,6 +47,7 @@ export function chatKey(hashed: readonly Hashed[]): string | undefined {
   return "";
 }
 
-export function lengthOf({ content, reasoning = "", toolCalls = [] }: MessageInput): number {
-  return toolCalls.reduce((sum, call) => sum + call.arguments.length, content.length + reasoning.length);
+export function lengthOf({ content, parts, reasoning = "", toolCalls = [] }: MessageInput): number {
+  const attached = [...toolCalls.map((call) => call.arguments), ...imagesOf({ parts }).map(({ data }) => data)];
+  return attached.reduce((sum, { length }) => sum + length, content.length + reasoning.length);
 }

@@ -131,8 +131,9 @@ export class WholeHistory {
   #add(reply: Known, indexBytes: number): void {
     let room = REQUEST_BYTES;
     for (const known of [reply, ...this.known.toReversed()]) {
-      const { id, tokenIds = [] } = known.message;
-      if (room < 0 || this.memo.get(id, this.home.claim) === known) continue;
+      const { id, parts, tokenIds = [] } = known.message;
+      // Images would soon fill the memo, and their messages have nothing to add to what the client sends.
+      if (room < 0 || parts || this.memo.get(id, this.home.claim) === known) continue;
       const bytes = 2 * lengthOf(known.message) + 8 * tokenIds.length + 4 * ENTRY_BYTES;
       this.memo.add(id, known, bytes + (known === reply ? indexBytes : 0), this.home.claim);
       room -= bytes;
