@@ -23,8 +23,10 @@ std::vector<uint8_t> decodePixels(Span<uint8_t> file, Upright upright) {
   for (int row = 0; row < upright.height; ++row) {
     for (int column = 0; column < upright.width; ++column) {
       const size_t x = swapsAxes ? row : column, y = swapsAxes ? column : row;
-      const uint8_t* pixel = rgba.get() + 4 * ((flipsY ? height - 1 - y : y) * width + (flipsX ? width - 1 - x : x));
-      for (int channel = 0; channel < 3; ++channel) *out++ = 255 - ((255 - pixel[channel]) * pixel[3] + 127) / 255;
+      const uint8_t* pixel =
+          rgba.get() + 4 * ((flipsY ? height - 1 - y : y) * width + (flipsX ? width - 1 - x : x));
+      for (int channel = 0; channel < 3; ++channel)
+        *out++ = 255 - ((255 - pixel[channel]) * pixel[3] + 127) / 255;
     }
   }
   return rgb;

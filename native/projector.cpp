@@ -1,5 +1,5 @@
-// A vision model's projector, through llama.cpp's mtmd. mtmd cuts an image into chunks: text tokens, and tiles
-// that are encoded into embeddings and then evaluated.
+// A vision model's projector, through llama.cpp's mtmd. mtmd cuts an image into chunks: text tokens, and
+// tiles that are encoded into embeddings and then evaluated.
 #include <ggml-cpp.h>
 #include <mtmd-helper.h>
 
@@ -41,12 +41,14 @@ mtmd::input_chunks_ptr cut(const Projector& projector, int width, int height, co
 
 mtmd::input_chunks_ptr cutBySize(const Projector& projector, Napi::Value size) {
   const auto object = size.As<Napi::Object>();
-  return cut(projector, integer(object["width"], "width", 1), integer(object["height"], "height", 1), nullptr);
+  return cut(projector, integer(object["width"], "width", 1), integer(object["height"], "height", 1),
+             nullptr);
 }
 
 const mtmd_input_chunk* tileAt(const mtmd::input_chunks_ptr& chunks, size_t index) {
   const mtmd_input_chunk* chunk = mtmd_input_chunks_get(chunks.get(), index);
-  require(chunk && mtmd_input_chunk_get_type(chunk) == MTMD_INPUT_CHUNK_TYPE_IMAGE, "Expected an image's tile");
+  require(chunk && mtmd_input_chunk_get_type(chunk) == MTMD_INPUT_CHUNK_TYPE_IMAGE,
+          "Expected an image's tile");
   return chunk;
 }
 
@@ -164,7 +166,8 @@ Napi::Value evaluate(const Call& call) {
   auto chunks = cutBySize(*projector, place["size"]);
   const mtmd_input_chunk* tile = tileAt(chunks, integer(place["chunk"], "chunk", 0));
   const auto embeddings = span<float>(call[3]);
-  require(embeddings.size == floatsOf(*projector, tile), "Expected one embedding for each of the tile's cells");
+  require(embeddings.size == floatsOf(*projector, tile),
+          "Expected one embedding for each of the tile's cells");
   const size_t batchSize = llama_n_batch(context->llama);
   // Cells in different batches could not attend to each other.
   require(!mtmd_decode_use_non_causal(projector->mtmd.get(), tile) ||
@@ -177,8 +180,8 @@ Napi::Value evaluate(const Call& call) {
                      position = integer(place["position"], "position", 0)] {
     return context->compute([&] {
       llama_pos next = 0;
-      return mtmd_helper_decode_image_chunk(projector->mtmd.get(), context->llama, tile, embeddings.data, position,
-                                            sequence, batchSize, &next, nullptr, nullptr);
+      return mtmd_helper_decode_image_chunk(projector->mtmd.get(), context->llama, tile, embeddings.data,
+                                            position, sequence, batchSize, &next, nullptr, nullptr);
     });
   };
   return context->lane.run(call.Env(), {work, nullptr, pin(call[3])});

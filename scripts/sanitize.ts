@@ -10,6 +10,7 @@ const TESTS = [
   "test/llama/abuse",
   "test/llama/weights",
   "test/grammar/gbnf",
+  "test/images/reuse",
   "test/kv/random-walk",
   "test/scheduler/speculation",
 ];

@@ -14,6 +14,7 @@ import { expect, onTestFinished, test } from "vitest";
 import { memoryStore } from "../src";
 import { startServer } from "../src/server/server";
 import { tinyEngine } from "./support/engines";
+import { noise, randomProjector, visionModel } from "./support/pictures";
 import { root, runNode } from "./support/processes";
 import { randomModel } from "./support/random-model";
 import { s3Settings, uniqueName } from "./support/services";
@@ -32,6 +33,9 @@ async function workFolder() {
   const folder = mkdtempSync(join(root, ".cache/docs-"));
   onTestFinished(() => rmSync(folder, { recursive: true }));
   symlinkSync(await randomModel({ template: templateNamed("Qwen-Qwen2.5-7B-Instruct") }), join(folder, "model.gguf"));
+  symlinkSync(await randomModel(visionModel("gemma3")), join(folder, "vision.gguf"));
+  symlinkSync(await randomProjector("gemma3"), join(folder, "mmproj.gguf"));
+  writeFileSync(join(folder, "photo.png"), noise(1));
   return folder;
 }
 

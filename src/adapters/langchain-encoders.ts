@@ -8,7 +8,7 @@ import type { Embedder } from "../encoders/embedder.js";
 import type { EncodeTextsOptions } from "../encoders/encoder.js";
 import type { Reranker } from "../encoders/reranker.js";
 
-type Settings = Pick<EncodeTextsOptions, "truncate" | "owner">;
+export type Settings = Pick<EncodeTextsOptions, "truncate" | "owner">;
 
 /** An embedder for LangChain's vector stores. */
 export class KvchatEmbeddings extends Embeddings {

@@ -38,6 +38,7 @@ import { replyOptions } from "../turn/reply-options.js";
 import { compileSchema, parseValue, type Schema } from "../turn/tools/schema.js";
 import { type Completion, type CompletionSettings, complete } from "../turn/whole-history/complete.js";
 
+export type { Settings } from "./langchain-encoders.js";
 export { KvchatEmbeddings, KvchatRerank } from "./langchain-encoders.js";
 
 /** `owner`, `window`, `temperature`, `maxTokens` and the other settings are defaults for every call. */
@@ -58,9 +59,9 @@ export interface ChatKvchatCallOptions extends BaseChatModelCallOptions {
 }
 
 // biome-ignore lint/suspicious/noExplicitAny: LangChain's own signature.
-type Fields = Record<string, any>;
-type Call = ChatKvchat["ParsedCallOptions"];
-type Structured<Output> = Runnable<BaseLanguageModelInput, Output>;
+export type Fields = Record<string, any>;
+export type Call = ChatKvchat["ParsedCallOptions"];
+export type Structured<Output> = Runnable<BaseLanguageModelInput, Output>;
 
 /** Each lost race is another writer's success, so only a broken store uses them all. */
 const MAX_ATTEMPTS = 100;
@@ -188,7 +189,7 @@ export class ChatKvchat extends BaseChatModel<ChatKvchatCallOptions> {
   }
 }
 
-interface StandardOf<Output> {
+export interface StandardOf<Output> {
   readonly "~standard": { readonly types?: { readonly output: Output } | undefined };
 }
 

@@ -1,9 +1,9 @@
 import { is, type Options, optional, readOptions } from "../core/checks";
 import { type Engine, expectEngine, type Home } from "../core/engine";
 import { templateOptions } from "../core/template-options";
-import type { ContextSource } from "../turn/context";
 import { type ReplyOptions, replyOptions } from "../turn/reply-options";
 import { readTools } from "../turn/tools/tool";
+import type { ContextSource } from "../turn/window/context";
 import { isPolicy } from "../turn/window/policy";
 import type { Setting } from "../turn/window/selector";
 import { truncateHead } from "../turn/window/truncate-head";

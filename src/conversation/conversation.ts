@@ -70,9 +70,9 @@ const callOptions = {
 };
 export interface CallOptions extends Options<typeof callOptions> {}
 
-type Answers = readonly ToolAnswer[];
-type MaybeSchema = Schema | undefined;
-type ReplyTo<S> = Reply<S extends undefined ? undefined : ValueOf<S>>;
+export type Answers = readonly ToolAnswer[];
+export type MaybeSchema = Schema | undefined;
+export type ReplyTo<S> = Reply<S extends undefined ? undefined : ValueOf<S>>;
 
 /**
  * A chat whose turns cost only their new tokens. It holds messages and no native resource, so any number

@@ -13,7 +13,7 @@ export interface RecordedRequest extends PromptRequest {
   options: GenerationOptions;
 }
 
-type Canned =
+export type Canned =
   | string
   | Error
   | { text?: string; reasoning?: string; toolCalls?: { name: string; arguments?: JsonObject | string }[] };
@@ -21,7 +21,7 @@ type Canned =
 export type ScriptedReply = Canned | ((request: RecordedRequest) => Canned | Promise<Canned>);
 
 const scriptedOptions = { contextSize: optional(is.integer(8), 4096) };
-type ScriptedOptions = Options<typeof scriptedOptions>;
+export type ScriptedOptions = Options<typeof scriptedOptions>;
 
 /** Gives canned replies in order, a word at a time, and counts a token for each word. */
 export class ScriptedEngine extends StatelessEngine {

@@ -1,4 +1,4 @@
-export type { Device, KvType, MemoryKind, ModelInfo } from "../../binding/addon";
+export type { ContextInfo, Device, KvType, MemoryKind, ModelInfo } from "../../binding/addon";
 export { type ErrorCode, KvchatError } from "../core/errors";
 export type { SamplingOptions } from "../core/generation-options";
 export { Context, type DecodeResult, type Run } from "./context";

@@ -4,6 +4,8 @@ import { bytesOf, factsOf, type ImagePart } from "../core/images";
 import { type Context, type DecodeResult, STATUSES } from "./context";
 import { requireGguf } from "./model-file";
 
+export type { PictureHandle };
+
 /** Models that take any resolution get images scaled down to this many tokens. A batch holds as many. */
 export const MAX_TILE_CELLS = 1024;
 

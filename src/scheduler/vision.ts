@@ -1,8 +1,7 @@
-import type { PictureHandle } from "../../binding/addon";
 import { digest } from "../core/digest";
 import { factsOf, type ImagePart } from "../core/images";
 import { Memo } from "../core/memo";
-import type { Projector, Tile } from "../llama/projector";
+import type { PictureHandle, Projector, Tile } from "../llama/projector";
 import { type Span, textSpan } from "../prompt/spans";
 import type { Job } from "./job";
 

@@ -7,6 +7,7 @@ import { Conversation, loadEngine, toOpenAIMessages } from "../../src";
 import { printable } from "../../src/cli/terminal";
 import { scriptedEngine } from "../../src/testing";
 import { temporaryFolder } from "../support/engines";
+import { noise, randomProjector } from "../support/pictures";
 import { cli, runNode } from "../support/processes";
 import { randomModel } from "../support/random-model";
 import { REAL_MODEL } from "../support/real-model";
@@ -45,6 +46,15 @@ test("commands edit, retry, undo, clear and leave", async () => {
   const [one, , edited, retried, resent, again, end] = stdout.split("\n");
   expect([retried, resent, again, end]).toEqual([edited, edited, one, ""]);
   expect(stderr).toContain("4 messages on this branch, of 3");
+});
+
+test("/image attaches a file to the next message", async () => {
+  writeFileSync(join(home, "a b.png"), noise(1));
+  const input = `/image ${join(home, "gone.png")}\n/image "${join(home, "a b.png")}"\none\ntwo\n`;
+  const { stderr } = await chat(input, "--projector", await randomProjector("gemma3"));
+  expect(stderr).toMatch(/Cannot read .*gone.png.*Attached 96x64/s);
+  expect(counts(stderr)[1][0]).toBeGreaterThan(counts((await chat("one\ntwo\n")).stderr)[1][0] + 16);
+  expect((await chat(input)).stderr).toContain("takes only text");
 });
 
 test("an error is reported, and the chat goes on", async () => {

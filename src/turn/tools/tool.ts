@@ -11,7 +11,7 @@ export interface ToolContext {
   owner: string | undefined;
 }
 
-type Handler<Args> = (args: Args, context: ToolContext) => unknown;
+export type Handler<Args> = (args: Args, context: ToolContext) => unknown;
 
 const toolOptions = {
   name: (name: string) => expectToolName(name),

@@ -1,6 +1,6 @@
-import { invalid, isText } from "../core/checks";
-import type { PromptRequest } from "../core/engine";
-import type { Message } from "../core/messages";
+import { invalid, isText } from "../../core/checks";
+import type { PromptRequest } from "../../core/engine";
+import type { Message } from "../../core/messages";
 
 export interface ContextRequest {
   /** The text of the user's message that this turn answers. */
