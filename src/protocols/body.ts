@@ -103,7 +103,7 @@ export function textOr<Output>(
   return v.pipe(v.unknown(), listed, short, v.array(item));
 }
 
-function errorOf({ path, message, expected, input, received }: v.BaseIssue<unknown>): ApiError {
+function errorOf({ type, path, message, expected, requirement, input, received }: v.BaseIssue<unknown>): ApiError {
   const name = (path ?? [])
     .map(({ key }) => (typeof key === "number" ? `[${key}]` : `.${key}`))
     .join("")
@@ -111,7 +111,8 @@ function errorOf({ path, message, expected, input, received }: v.BaseIssue<unkno
   if (message === UNSUPPORTED) return unsupported(name);
   if (input === undefined && received === "undefined")
     return new ApiError(400, "missing_required_parameter", `${name} is required`, name);
+  const wanted = type === "max_length" ? `at most ${requirement} items` : (expected ?? "another value");
   // The library's own messages name no field.
-  const own = message.startsWith("Invalid") ? invalid(expected ?? "another value", name, input).message : message;
+  const own = message.startsWith("Invalid") ? invalid(wanted, name, input).message : message;
   return new ApiError(400, "invalid_value", own.replaceAll(HERE, name), name);
 }

@@ -29,9 +29,10 @@ test.runIf(llamaServer)("drives a stored conversation, tools, a schema and a win
     template,
   ]);
   onTestFinished(() => child.kill());
+  const tokenize = (content) => fetch(`${url}/tokenize`, { method: "POST", body: JSON.stringify({ content }) });
+  // llama-server closes a connection after a stream without saying so, and fetch may already have picked it again.
   const countTokens = async (content) =>
-    (await (await fetch(`${url}/tokenize`, { method: "POST", body: JSON.stringify({ content }) })).json()).tokens
-      .length;
+    (await (await tokenize(content).catch(() => tokenize(content))).json()).tokens.length;
   const engine = remote(url, { contextSize: 512, countTokens });
   const greedy = { temperature: 0, maxTokens: 30 };
 
