@@ -3,7 +3,7 @@ import { expectArray, expectObject, invalid } from "../core/checks";
 import { KvchatError } from "../core/errors";
 import { type MessageInput, readMessageInput, unansweredCalls } from "../core/messages";
 import { imagesOf } from "../core/parts";
-import { resultText } from "../turn/tools/run-calls";
+import { resultFields } from "../turn/tools/run-calls";
 import type { TurnOutcome } from "../turn/turn";
 import { lastQuestion, viewWith } from "../turn/window/history-view";
 import { type Change, chain, type History } from "./history";
@@ -32,7 +32,7 @@ export function atEnd(history: History, inputs: readonly MessageInput[]): Placem
 export function answers(history: History, given: readonly ToolAnswer[]): Placement {
   const inputs = expectArray(given, "answers").map((answer) => {
     const { callId, result } = expectObject(answer, "an answer");
-    return readMessageInput({ role: "tool", toolCallId: callId, content: resultText(result) }, "an answer");
+    return readMessageInput({ role: "tool", toolCallId: callId, ...resultFields(result) }, "an answer");
   });
   const view = history.view();
   const placement = atEnd(history, inputs);

@@ -39,6 +39,8 @@ export class Runner {
   /** A fork may go on after its original was erased, but what it has of that text must not reach the disk again. */
   #hasErasedText = false;
   #lookahead: Lookahead | undefined;
+  /** The context of a turn whose calls wait for `answer`, and the message that they follow. */
+  #waiting: { head: string | null; context: string | undefined } | undefined;
   readonly #ownQueue = randomUUID();
 
   constructor(
@@ -108,8 +110,13 @@ export class Runner {
           hasStarted = true;
           this.transcript.checkState();
           const placement = findPlace();
-          const outcome = await run(placement, asked.context ?? (await this.#contextFor(placement, signal)));
+          const goesOn = placement.inputs[0]?.role === "tool" && this.#waiting?.head === placement.parent;
+          const context =
+            asked.context ?? (goesOn ? this.#waiting?.context : await this.#contextFor(placement, signal));
+          const outcome = await run(placement, context);
           await this.transcript.commit(changeOf(this.transcript.history, placement, outcome), signal);
+          const { head } = this.transcript.history;
+          this.#waiting = outcome.result.stopReason === "toolCalls" ? { head, context } : undefined;
           this.#lookAhead().startWhenIdle();
           return outcome.result;
         }),
@@ -206,6 +213,7 @@ export class Runner {
       return this.nextPrompt();
     };
     this.conduct.setting.memo.clear();
+    this.#waiting = undefined;
     return eraseFromCaches(this.conduct.setting.engine, this.#holders.slice(0, 1), {
       signal,
       ...(keepsHistory && { kept }),

@@ -3,6 +3,7 @@ import { invalid } from "./checks";
 import type { Claim } from "./claims";
 import type { Generation, ReplyEvent } from "./generation";
 import type { GenerationOptions } from "./generation-options";
+import type { ImagePart } from "./images";
 import type { JsonObject } from "./json";
 import type { PromptMessage } from "./messages";
 import type { SavedKv } from "./saved-kv";
@@ -91,6 +92,10 @@ export interface Engine extends AsyncDisposable {
   /** The most tokens in one conversation's prompt and reply together. */
   readonly contextSize: number;
   countTokens(text: string): Promise<number>;
+  /** The room that an image takes in the window. Throws if the model takes none. */
+  countImage?(image: ImagePart): Promise<number>;
+  /** Throws if the image's pixels cannot be decoded. */
+  checkImage?(image: ImagePart): Promise<void>;
   /** The length of the request's prompt, template included. */
   measure(request: PromptRequest): Promise<number>;
   /** Throws `CONTEXT_OVERFLOW` for a request that is far too long, at a cost that does not grow with it. */

@@ -1,6 +1,7 @@
 import { invalid } from "./checks";
 import { digest } from "./digest";
 import { KvchatError } from "./errors";
+import { type ImageHeader, jpegHeader } from "./jpeg-header";
 
 export interface ImagePart {
   readonly type: "image";
@@ -69,10 +70,10 @@ export function mediaTypeOf(data: unknown): string | undefined {
   return typeof data === "string" ? DATA_URL.exec(data)?.[1] : undefined;
 }
 
-function headerOf(bytes: Buffer, name: string): { type?: string; width: number; height: number; orientation?: number } {
+function headerOf(bytes: Buffer, name: string): ImageHeader {
   const { imageSize }: typeof import("image-size") = require("image-size");
   try {
-    return imageSize(bytes);
+    return bytes[0] === 0xff && bytes[1] === 0xd8 ? jpegHeader(bytes) : imageSize(bytes);
   } catch (cause) {
     throw new KvchatError("INVALID_ARGUMENT", `${name} is damaged, or is not an image`, { cause });
   }

@@ -39,7 +39,7 @@ export type Timings = {
 export interface MessageInput {
   role: Role;
   content: string;
-  /** Text and images, in place of `content`, for a user's message or a tool's result. */
+  /** Text and images, with an empty `content`, for a user's message or a tool's result. */
   parts?: readonly PartInput[];
   /** A reply's thinking. */
   reasoning?: string;
@@ -65,7 +65,7 @@ export interface Message extends Readonly<MessageInput>, PromptMessage {
   readonly id: string;
   /** Milliseconds since 1970. */
   readonly time: number;
-  /** The exact length of its text, without the template around it. */
+  /** The exact length of its text and images, without the template around it. */
   readonly tokens: number;
   readonly stopReason?: StopReason;
   readonly timings?: Timings;
@@ -83,6 +83,8 @@ export function readStoredMessage(input: MessageInput, name: string): ReadMessag
 function readMessage(input: MessageInput, name: string, checks: typeof INPUT): ReadMessage {
   const { role, reasoning, toolCalls = [], toolCallId, pinned, metadata } = expectObject(input, name);
   const { content, parts } = input.parts === undefined ? { content: input.content } : readParts(input.parts, name);
+  if (input.parts && input.content && input.content !== content)
+    throw invalid("no text but that of the parts", `the content of ${name}`, input.content);
   if (parts && role !== "user" && role !== "tool")
     throw invalid("a user's message or a tool's result", `the images of ${name}`, role);
   const calls = checks.calls(toolCalls, `the calls of ${name}`);

@@ -2,7 +2,6 @@ import { expectString } from "../core/checks";
 import type { Engine, GenerationHooks, PromptRequest } from "../core/engine";
 import type { Generation } from "../core/generation";
 import type { GenerationOptions } from "../core/generation-options";
-import { imagesOf } from "../core/parts";
 import { withGrace, withSignals } from "../core/signals";
 import { BaseEngine } from "./base-engine";
 
@@ -29,10 +28,14 @@ export abstract class StatelessEngine extends BaseEngine implements Engine {
     return this.count(expectString(text, "text"));
   }
 
+  async countImage(): Promise<number> {
+    return IMAGE_TOKENS;
+  }
+
   /** A message of a history knows its own count, so only what is new is counted. */
   async measure({ system, messages, tools = [], draft }: PromptRequest): Promise<number> {
     const texts = [system, draft, tools.length > 0 && JSON.stringify(tools)];
-    let total = MESSAGE_OVERHEAD * (messages.length + 2) + IMAGE_TOKENS * messages.flatMap(imagesOf).length;
+    let total = MESSAGE_OVERHEAD * (messages.length + 2);
     for (const { tokens, content } of messages) total += tokens ?? (await this.countTokens(content));
     for (const text of texts) if (text) total += await this.countTokens(text);
     return total;

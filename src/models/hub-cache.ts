@@ -42,6 +42,11 @@ export class HubCache {
     return join(this.#folder, "kvchat", `${commit}-Q8_0.gguf`);
   }
 
+  /** It exists if the repository has an image projector, fetched or not. */
+  projectorNote(commit: string): string {
+    return join(this.#folder, "kvchat", `${commit}.projector`);
+  }
+
   async files(commit: string): Promise<string[]> {
     const folder = this.snapshot(commit);
     const paths = existsSync(folder) ? await readdir(folder, { recursive: true }) : [];

@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { downloadFile, HUB_URL, HubApiError, listFiles, modelInfo } from "@huggingface/hub";
 import { invalid } from "../core/checks";
 import { KvchatError, throwIfAborted } from "../core/errors";
+import { writeAtomically } from "../core/files";
 import type { ResolveOptions } from "../core/progress";
 import { chooseGguf, chooseProjector, modelGgufs } from "./choose-files";
 import { conversionFor, convertToGguf, projectorBeside } from "./convert/convert";
@@ -23,7 +24,9 @@ export async function resolveHubModel(source: string, options: ResolveOptions, w
 
   const known = await cache.commit();
   if (known !== undefined) {
-    const cached = chooseGguf(await cache.files(known), quant);
+    const files = await cache.files(known);
+    const lacksProjector = withProjector && existsSync(cache.projectorNote(known)) && !chooseProjector(files);
+    const cached = !lacksProjector && chooseGguf(files, quant);
     if (cached) return join(cache.snapshot(known), cached[0]!);
     if (convertible && existsSync(cache.converted(known))) return cache.converted(known);
   }
@@ -34,9 +37,9 @@ export async function resolveHubModel(source: string, options: ResolveOptions, w
   const only = (wanted: string[]): HubFile[] => files.filter(({ path }) => wanted.includes(path));
   const gguf = chooseGguf(paths, quant);
   if (gguf) {
-    // The projector goes first, since a model that is in the cache counts as complete.
-    const projector = withProjector ? chooseProjector(paths) : undefined;
-    await remote.download(commit, [...only(projector ? [projector] : []), ...only(gguf)]);
+    const projector = chooseProjector(paths);
+    if (projector) await writeAtomically(cache.projectorNote(commit), (file) => file.writeFile(projector));
+    await remote.download(commit, [...only(projector && withProjector ? [projector] : []), ...only(gguf)]);
     return join(cache.snapshot(commit), gguf[0]!);
   }
   const safetensors = chooseSafetensors(paths);

@@ -2,7 +2,6 @@ import { digest } from "../core/digest";
 import type { PromptRequest } from "../core/engine";
 import { isWholeHistory } from "../core/engine";
 import { splitContinued } from "../core/messages";
-import { imagesOf } from "../core/parts";
 import type { ChatTemplate, ReplyFormat } from "../llama/chat-template";
 import type { TokenText } from "../llama/token-text";
 import { ExchangeMemo } from "./exchanges";
@@ -60,9 +59,7 @@ function assemble(request: PromptRequest, rendered: Rendered, markup: Markup): F
   // A reply that came without its tokens has no known place, but it ends about where the new messages begin.
   const fresh = request.messages.slice(request.messages.findLastIndex(({ role }) => role === "assistant") + 1);
   const freshTokens = fresh.reduce((sum, { tokens, content }) => sum + (tokens ?? content.length) + MAX_MARKUP, 0);
-  const freshImages = fresh.flatMap(imagesOf);
-  const freshEnd = spans.media.find(({ tile }) => tile && freshImages.includes(tile.image))?.start ?? length;
-  const knownLength = Math.max(headLength, length - fromEnd.lastReply + 1, request.draft ? 0 : freshEnd - freshTokens);
+  const knownLength = Math.max(headLength, length - fromEnd.lastReply + 1, request.draft ? 0 : length - freshTokens);
   const { scope, isSealed, claim, shiftGroup } = request;
   const lastStop = isAmongStrangers(request) ? wholeMessages(spans.tokens, rendered, markup) : undefined;
   // Some templates put the system prompt in a user's turn, where a guess could choose the head's end as a place to stop.

@@ -41,7 +41,7 @@ export function readOpenAIMessages(
     });
     const input = {
       role: lowered === "developer" ? "system" : lowered,
-      content: content ?? refusal ?? (lowered === "assistant" ? "" : undefined),
+      content: Array.isArray(content) ? "" : (content ?? refusal ?? (lowered === "assistant" ? "" : undefined)),
       parts: Array.isArray(content) ? content.map((part) => partOf(part, name)) : undefined,
       reasoning: typeof reasoning === "string" ? reasoning : undefined,
       toolCalls,

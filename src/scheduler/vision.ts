@@ -14,6 +14,7 @@ export class Vision {
   readonly #embeddings = new Memo<Float32Array>(MEMO_BYTES);
   /** The image that each job is part way through. */
   readonly #opened = new Map<Job, { image: ImagePart; picture: Promise<PictureHandle> }>();
+  readonly #decoded = new WeakSet<ImagePart>();
   #loading: Promise<Projector> | undefined;
 
   /** `load` is not called until an image comes. */
@@ -31,6 +32,11 @@ export class Vision {
       const key = Int32Array.from({ length: KEY_LENGTH }, (_, index) => hash.readInt32LE(4 * index) | (1 << 31));
       return { key, cells, positions, tile: { image, chunk, floats } };
     });
+  }
+
+  async check(image: ImagePart): Promise<void> {
+    const projector = await this.projector;
+    if (!this.#decoded.has(image)) projector.close(await this.#open(image, projector));
   }
 
   /** The memo is kept apart by scope, as its speed would tell which images others have sent. */
@@ -58,10 +64,16 @@ export class Vision {
     await (await this.#loading?.catch(() => undefined))?.dispose();
   }
 
+  async #open(image: ImagePart, projector: Projector): Promise<PictureHandle> {
+    const picture = await projector.open(image);
+    this.#decoded.add(image);
+    return picture;
+  }
+
   #pictureOf(image: ImagePart, job: Job, projector: Projector): Promise<PictureHandle> {
     if (job.ended) return Promise.reject(new Error("The job has ended"));
     if (this.#opened.get(job)?.image !== image) void this.release(job);
-    const opened = this.#opened.get(job) ?? { image, picture: projector.open(image) };
+    const opened = this.#opened.get(job) ?? { image, picture: this.#open(image, projector) };
     this.#opened.set(job, opened);
     return opened.picture;
   }

@@ -9,6 +9,7 @@ import {
   readMessageInput,
   type Timings,
 } from "../core/messages";
+import { imagesOf } from "../core/parts";
 
 /** Below this, counting all of a message takes no time to speak of. */
 const LONG_MESSAGE = 2 ** 16;
@@ -28,7 +29,13 @@ export async function countMessage(engine: Engine, input: MessageInput): Promise
   let tokens = 0;
   for (const text of [content, reasoning, ...toolCalls.map((call) => call.arguments)])
     if (text) tokens += await engine.countTokens(text);
+  for (const image of imagesOf(input)) tokens += (await engine.countImage?.(image)) ?? 0;
   return tokens;
+}
+
+/** For messages that are kept before the model has seen them. A damaged image would fail every later turn. */
+export async function checkImages(engine: Engine, messages: readonly MessageInput[]): Promise<void> {
+  for (const image of messages.flatMap(imagesOf)) await engine.checkImage?.(image);
 }
 
 export async function replyMessage(engine: Engine, reply: Generation, timings: Timings): Promise<Message> {
@@ -48,5 +55,6 @@ export async function measureInputs(engine: Engine, inputs: readonly MessageInpu
     messages.push(await measureMessage(engine, readMessageInput(input, `message ${index + 1}`)));
     await breathe();
   }
+  await checkImages(engine, messages);
   return messages;
 }

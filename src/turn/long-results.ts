@@ -1,7 +1,7 @@
 import type { Engine } from "../core/engine";
 import type { Message, MessageInput } from "../core/messages";
 import { MESSAGE_OVERHEAD } from "../engines/stateless";
-import { measureMessage, refuseIfHopeless } from "./counting";
+import { checkImages, measureMessage, refuseIfHopeless } from "./counting";
 import { tooLongNotice } from "./tools/run-calls";
 import { compose } from "./window/compose";
 import { type HistoryView, lastQuestion, viewOf } from "./window/history-view";
@@ -20,7 +20,16 @@ export class LongResults {
       () => true,
     );
     if (isHopeless) return this.#noticeFor(result, `${result.content.length} characters`);
-    const message = await measureMessage(this.engine, result);
+    const message = await checkImages(this.engine, [result])
+      .then(() => measureMessage(this.engine, result))
+      .catch((error: Error) => {
+        if (!result.parts) throw error;
+        return measureMessage(this.engine, {
+          role: "tool",
+          toolCallId: result.toolCallId,
+          content: `Error: ${error.message}`,
+        });
+      });
     return message.tokens < this.engine.contextSize ? message : this.#noticeFor(message, `${message.tokens} tokens`);
   }
 

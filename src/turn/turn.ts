@@ -5,7 +5,7 @@ import { type Message, type MessageInput, unansweredCalls } from "../core/messag
 import type { ReplyResult } from "../core/reply";
 import { withGrace, withSignals } from "../core/signals";
 import { timingsOf } from "../core/timings";
-import { measureMessage, refuseIfHopeless, replyMessage } from "./counting";
+import { checkImages, measureMessage, refuseIfHopeless, replyMessage } from "./counting";
 import { LongResults } from "./long-results";
 import { Lookahead, SUPERSEDED } from "./lookahead";
 import type { TurnOptions } from "./reply-options";
@@ -74,6 +74,7 @@ class Turn {
       this.#steps.push(step);
       await this.#runCalls(step);
       const stopReason = this.#reasonToStop(step);
+      if (stopReason && step.usage.generatedTokens === 0) await checkImages(this.setting.engine, this.#added);
       if (stopReason) return this.#outcome(step, stopReason);
     }
   }

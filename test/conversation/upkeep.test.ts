@@ -22,6 +22,15 @@ test("context stands before the question through all steps, stays text, and is g
   for (const prompt of prompts()) expect(prompt).not.toMatch(/Secret|<tools>/);
 });
 
+test("context lasts until a call that waits has been answered", async () => {
+  const { engine, watch, say } = await scriptedModel();
+  const chat = new Conversation(engine, { tools: [tool({ name: "weather", parameters: { type: "object" } })] });
+  say(CALL, "Cold");
+  const { toolCalls } = await chat.send("Weather?", { context: "Secret" });
+  await chat.answer([{ callId: toolCalls[0].id, result: "cold" }]);
+  expect(engine.tokenizer.decode(watch.draws.at(-1).tokens)).toMatch(/Secret\n\nWeather.*cold/s);
+});
+
 test("context reaches neither the store, the disk nor a snapshot, and idle work prepares the history without it", async () => {
   const [folder, watch] = [temporaryFolder(), watchDecodes()];
   const engine = await tinyEngine({ cache: { dir: join(folder, "kv") } });

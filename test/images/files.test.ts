@@ -1,7 +1,7 @@
 import { readFileSync } from "node:fs";
 import { expect, onTestFinished, test } from "vitest";
-import { Conversation } from "../../src";
-import { readImage } from "../../src/core/images";
+import { Conversation, tool } from "../../src";
+import { factsOf, readImage } from "../../src/core/images";
 import { Context, Model } from "../../src/llama";
 import { Projector } from "../../src/llama/projector";
 import progressive from "../fixtures/progressive-jpeg.json";
@@ -11,6 +11,7 @@ import { asking, noise, randomProjector, redDisc, visionEngine, visionModel } fr
 import { png } from "../support/png";
 import { randomModel } from "../support/random-model";
 import { REAL_VISION_MODEL } from "../support/real-model";
+import { CALL, scriptedModel } from "../support/scripted-model";
 import { storeKinds } from "../support/stores";
 
 /** Returns a function that gives the embeddings of an image's first tile. */
@@ -65,6 +66,49 @@ test("a progressive JPEG is turned as its EXIF says", async () => {
     const distances = upright.map((each) => maxDifference(each, seen));
     expect(distances.indexOf(Math.min(...distances))).toBe(index);
   }
+});
+
+test("a JPEG may have fill bytes, and its EXIF directory anywhere", () => {
+  const jpeg = Buffer.from(progressive.base64, "base64");
+  const exif = "ffe1002645786966000049492a000c000000" + "00000000" + "010012010300010000000600000000000000";
+  const data = Buffer.concat([jpeg.subarray(0, 2), Buffer.from(`${exif}ff`, "hex"), jpeg.subarray(2)]);
+  expect(factsOf(readImage({ data }, "it"))).toMatchObject({ width: 32, height: 64, orientation: 6 });
+  expect(() => readImage({ data: Buffer.concat([jpeg.subarray(0, 4), Buffer.alloc(2 ** 24)]) }, "it")).toThrow(
+    /damaged/,
+  );
+});
+
+test("an image that cannot be used never enters the history", async () => {
+  for (const [engine, data] of [
+    [await visionEngine(), noise(1).subarray(0, 200)],
+    [await tinyEngine(), noise(1)],
+  ]) {
+    const chat = new Conversation(engine);
+    await expect(chat.append({ role: "user", content: "", parts: asking(data) })).rejects.toThrow(/damaged|only text/);
+    await expect(chat.append({ role: "user", content: "Lost", parts: asking(data) })).rejects.toThrow(/no text but/);
+    const reply = chat.send(asking(data));
+    reply.abort();
+    await reply.catch(() => {});
+    expect(chat.messages).toEqual([]);
+  }
+});
+
+test("a tool may return an image, and the model is told if that is damaged", async () => {
+  const { engine, say } = await scriptedModel({ projector: await randomProjector("gemma3") });
+  const resultOf = async (result) => {
+    const chat = new Conversation(engine, {
+      tools: [tool({ name: "weather", parameters: { type: "object" }, handler: () => result })],
+    });
+    say(CALL, "Cold");
+    await chat.send("Weather?");
+    return chat.messages[2];
+  };
+  expect(await resultOf(asking(noise(1), "Map"))).toMatchObject({
+    content: "Map",
+    parts: [{ type: "image" }, {}],
+    tokens: expect.toSatisfy((count) => count > 16),
+  });
+  expect((await resultOf(asking(noise(1).subarray(0, 200)))).content).toMatch(/^Error: .*damaged/);
 });
 
 test("what is transparent is white", async () => {
@@ -153,6 +197,7 @@ test("a GGUF repository's projector is found unasked, and offline from then on",
     "mmproj-F16.gguf": readFileSync(projector),
   };
   const { stop } = await serveHub(files);
+  await openEngine("hf:me/model", { threads: 1, projector: false });
   await openEngine("hf:me/model", { threads: 1 });
   stop();
   const engine = await openEngine("hf:me/model", { threads: 1 });

@@ -7,6 +7,7 @@ import { contextOverflow } from "../../core/errors";
 import type { Emit } from "../../core/generation";
 import { addUsage, emptyUsage, type Generation, type Usage } from "../../core/generation";
 import { type GenerationOptions, readGenerationOptions } from "../../core/generation-options";
+import type { ImagePart } from "../../core/images";
 import { type Pending, settled } from "../../core/lifetime";
 import type { Reply } from "../../core/reply";
 import type { Fingerprint } from "../../core/saved-kv";
@@ -22,6 +23,7 @@ import type { Model } from "../../llama/model";
 import { TokenText } from "../../llama/token-text";
 import { Tokenizer } from "../../llama/tokenizer";
 import { type FormattedPrompt, PromptBuilder } from "../../prompt/builder";
+import { refuseImages } from "../../prompt/image-spans";
 import { countIfHopeless, countPlain } from "../../prompt/long-text";
 import type { Prompt } from "../../prompt/prompt";
 import { reusableLength } from "../../prompt/prompt";
@@ -134,6 +136,16 @@ export class LocalEngine extends BaseEngine implements Engine {
   async countTokens(text: string): Promise<number> {
     this.noteRequest();
     return countPlain(this.#builder.renderer, expectString(text, "text"));
+  }
+
+  async countImage(image: ImagePart): Promise<number> {
+    this.noteRequest();
+    const spans = await (this.#parts.vision?.spansOf(image) ?? refuseImages(image));
+    return spans.reduce((sum, { cells }) => sum + cells, 0);
+  }
+
+  async checkImage(image: ImagePart): Promise<void> {
+    await this.#parts.vision?.check(image);
   }
 
   async measure(request: PromptRequest): Promise<number> {
