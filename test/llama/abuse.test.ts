@@ -131,7 +131,9 @@ test.each(["llama", "gemma3", "qwen35", "mamba"])(
           (error) => {
             outcomes.refused++;
             expect(error, error.stack).toBeInstanceOf(KvchatError);
-            expect(REFUSALS, error.message).toContain(error.code);
+            // The calls include `interrupt` and `dispose`, which may catch an embedding under way.
+            const codes = /embedding was interrupted/.test(error.message) ? ["ABORTED"] : REFUSALS;
+            expect(codes, error.message).toContain(error.code);
           },
         );
         // Leaving a call pending makes the next ones meet a busy context.
