@@ -28,11 +28,7 @@ export interface CompiledSchema {
 
 const MAX_SCHEMA_LENGTH = 2 ** 17;
 
-export function compileSchema(
-  schema: Schema,
-  name: string,
-  repair = (json: JsonObject): JsonObject => json,
-): CompiledSchema {
+export function compileSchema(schema: Schema, name: string, repair?: (json: JsonObject) => JsonObject): CompiledSchema {
   const standard = (schema as StandardSchema | undefined)?.["~standard"];
   if (standard && !standard.jsonSchema) throw invalid("a Standard Schema with a JSON Schema form", name, schema);
   const { $schema: _dialect, ...given } =
@@ -40,7 +36,7 @@ export function compileSchema(
   const whole = frozenJson(given as JsonObject, name);
   const { length } = JSON.stringify(whole);
   if (length > MAX_SCHEMA_LENGTH) throw invalid(`at most ${MAX_SCHEMA_LENGTH} characters of JSON`, name, length);
-  const json = frozenJson(repair(whole), name);
+  const json = repair ? frozenJson(repair(whole), name) : whole;
   const contradiction = whyUnsatisfiable(json);
   if (contradiction) throw new KvchatError("INVALID_ARGUMENT", `No value can satisfy ${name}: ${contradiction}`);
   return { json, validate: (value) => (standard ? validateStandard(standard, value) : validatePlain(json, value)) };
