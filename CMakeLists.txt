@@ -31,7 +31,7 @@ include(cmake/xgrammar.cmake)
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 add_library(kvchat SHARED ${sources} ${CMAKE_JS_SRC})
 set_target_properties(kvchat PROPERTIES PREFIX "" SUFFIX ".node")
-target_include_directories(kvchat SYSTEM PRIVATE ${CMAKE_JS_INC})
+target_include_directories(kvchat SYSTEM PRIVATE ${CMAKE_JS_INC} vendor/llama.cpp/src vendor/llama.cpp/ggml/src)
 target_compile_definitions(kvchat PRIVATE NAPI_CPP_EXCEPTIONS NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
 target_link_libraries(kvchat PRIVATE llama llama-common mtmd vendor::stb xgrammar ${CMAKE_JS_LIB})
 

@@ -9,6 +9,7 @@ export type SamplerHandle = Handle<"sampler">;
 export type ContextHandle = Handle<"context">;
 export type ProjectorHandle = Handle<"projector">;
 export type PictureHandle = Handle<"picture">;
+export type ChecksummerHandle = Handle<"checksummer">;
 
 export type MemoryKind = "dense" | "sliding" | "hybrid" | "recurrent";
 export type KvType = "f16" | "q8_0";
@@ -43,8 +44,16 @@ export interface ContextInfo {
   batchSize: number;
   sequences: number;
   threads: number;
+  /** How many tokens of the last batch a sequence's recurrent layers can take back. */
+  rollback: number;
   canShift: boolean;
 }
+
+/** What a full KV cache would take in one place: the CPU's memory, or a device's. */
+export type PoolNeed = { bytes: number; freeOnDevice?: number };
+
+/** The layers that a saved state has: all, those that cannot rewind, or all but the sliding-window ones. */
+export type Layers = "all" | "partial" | "unwindowed";
 
 export interface ModelParameters {
   path: string;
@@ -184,6 +193,8 @@ export interface Addon {
   samplerAccept(model: ModelHandle, sampler: SamplerHandle, tokens: Int32Array, inReply: boolean): void;
   samplerForcedAfter(sampler: SamplerHandle, text: string): string | undefined;
   draftFromHistory(tokens: Int32Array, matchLength: number, out: Int32Array): number;
+  samplerAlign(sampler: SamplerHandle, other: SamplerHandle): void;
+  samplerLead(sampler: SamplerHandle): number;
   samplerRelease(sampler: SamplerHandle): void;
 
   contextCreate(model: ModelHandle, parameters: ContextParameters, threadsOf?: ContextHandle): Promise<ContextHandle>;
@@ -191,6 +202,13 @@ export interface Addon {
   contextUsedBytes(context: ContextHandle): number;
   contextInterrupt(context: ContextHandle): void;
   contextDispose(context: ContextHandle): Promise<unknown>;
+
+  poolMeasure(model: ModelHandle, parameters: ContextParameters): PoolNeed[];
+  poolExpect(context: ContextHandle, cells: number): void;
+  poolTrim(context: ContextHandle): Promise<unknown>;
+
+  checksummerCreate(): ChecksummerHandle;
+  checksum(checksummer: ChecksummerHandle, bytes: Uint8Array): Promise<number>;
 
   decode(context: ContextHandle, runs: NativeRun[], out: Int32Array): Promise<0 | 1 | 2>;
   logits(context: ContextHandle, row: number, out: Float32Array): void;
@@ -218,7 +236,7 @@ export interface Addon {
   sequenceRemove(context: ContextHandle, sequence: number, from: number, to?: number): boolean;
   sequenceCopy(context: ContextHandle, source: number, destination: number, from: number, to?: number): void;
   sequenceShift(context: ContextHandle, sequence: number, delta: number, from: number, to?: number): void;
-  sequenceStateSize(context: ContextHandle, sequence: number, partial: boolean): number;
-  sequenceSave(context: ContextHandle, sequence: number, partial: boolean, out: Uint8Array): Promise<unknown>;
-  sequenceRestore(context: ContextHandle, sequence: number, partial: boolean, state: Uint8Array): Promise<unknown>;
+  sequenceStateSize(context: ContextHandle, sequence: number, layers: Layers): number;
+  sequenceSave(context: ContextHandle, sequence: number, layers: Layers, out: Uint8Array): Promise<unknown>;
+  sequenceRestore(context: ContextHandle, sequence: number, layers: Layers, state: Uint8Array): Promise<unknown>;
 }

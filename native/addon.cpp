@@ -5,6 +5,7 @@
 #include "arguments.h"
 #include "devices.h"
 #include "dispatcher.h"
+#include "pool.h"
 
 namespace kvchat {
 
@@ -17,6 +18,8 @@ void defineContext(Napi::Object exports);
 void defineDecode(Napi::Object exports);
 void defineSequence(Napi::Object exports);
 void defineProjector(Napi::Object exports);
+void definePool(Napi::Object exports);
+void defineChecksum(Napi::Object exports);
 
 void define(Napi::Object exports, const char* name, Napi::Value (*function)(const Call&)) {
   const auto guarded = [function](const Call& call) -> Napi::Value {
@@ -41,7 +44,7 @@ Napi::Value initialize(const Call& call) {
     Log::install();
     AssertionTrap::install();
     loadBackends(call[1]);
-
+    Pool::install();
     llama_backend_init();
   });
   return {};
@@ -57,7 +60,7 @@ Napi::Object load(Napi::Env env, Napi::Object exports) {
   define(exports, "initialize", initialize);
   define(exports, "close", close);
   for (auto defineGroup : {defineDevices, defineModel, defineTokenizer, defineTemplate, defineSampler,
-                           defineContext, defineDecode, defineSequence, defineProjector}) {
+                           defineContext, defineDecode, defineSequence, defineProjector, definePool, defineChecksum}) {
     defineGroup(exports);
   }
   return exports;

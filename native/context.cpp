@@ -27,7 +27,7 @@ void open(Context& context, llama_context_params params, bool sharesThreads) {
     // An interrupted shift would rotate some layers twice.
     return (running.interrupted && running.shifting.none()) || running.lane.closing();
   };
-  context.llama = llama_init_from_model(model.llama.get(), params);
+  context.llama = context.pool.open(model.llama.get(), params);
   if (!context.llama) throw Failure("NATIVE_FAILURE", "Cannot create the context: " + Log::errors());
   llama_set_adapters_lora(context.llama, model.adapters.data(), model.adapters.size(),
                           model.adapterScales.data());
@@ -70,6 +70,7 @@ Napi::Value describe(const Call& call) {
   info["batchSize"] = llama_n_batch(context->llama);
   info["sequences"] = llama_n_seq_max(context->llama);
   info["threads"] = llama_n_threads(context->llama);
+  info["rollback"] = llama_n_rs_seq(context->llama);
   info["canShift"] = context->canShift;
   return info;
 }
@@ -101,6 +102,7 @@ llama_context_params readContextParams(Napi::Object options) {
   params.n_seq_max = integer(options["sequences"], "sequences", 1, Context::kMaxSequences);
   params.n_batch = params.n_ubatch = integer(options["batchSize"], "batchSize", params.n_seq_max, 1 << 16);
   params.n_outputs_max = integer(options["maxOutputs"], "maxOutputs", params.n_seq_max, params.n_batch);
+  params.n_rs_seq = integer(options["rollback"], "rollback", 0, params.n_batch > 2 ? params.n_batch - 2 : 0);
   params.n_threads = params.n_threads_batch = integer(options["threads"], "threads", 1, GGML_MAX_N_THREADS);
   params.type_k = params.type_v = text(options["kvType"]) == "q8_0" ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
   params.embeddings = flag(options["embeddings"]);

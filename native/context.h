@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "model.h"
+#include "pool.h"
 
 namespace kvchat {
 
@@ -35,6 +36,7 @@ struct Context {
   const std::shared_ptr<Model> model;
   llama_context* llama = nullptr;
   llama_batch_ext* batch = nullptr;
+  Pool pool;
   std::shared_ptr<ThreadPool> threads;
   int32_t maxOutputs = 0;
   bool embeds = false;

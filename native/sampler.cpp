@@ -1,5 +1,7 @@
 #include "sampler.h"
 
+#define XXH_INLINE_ALL
+#include <hash/xxhash/xxhash.h>
 #include <ngram-map.h>
 
 #include <algorithm>
@@ -31,6 +33,14 @@ void keepHighest(const float* logits, int32_t size, size_t count, std::vector<ll
     if (best.size() >= 2 * count) trim();
   }
   if (best.size() > count) trim();
+}
+
+// Adding this to each logit and taking the highest is a fair draw. Each token has noise of its own, so a
+// draft model with the same seed tends to draw the token that the main model will.
+float gumbelNoise(uint32_t seed, uint32_t draw, llama_token token) {
+  const uint32_t key[] = {seed, draw, static_cast<uint32_t>(token)};
+  const double uniform = ((XXH3_64bits(key, sizeof key) >> 12) + 0.5) * 0x1p-52;
+  return static_cast<float>(-std::log(-std::log(uniform)));
 }
 
 Napi::Value create(const Call& call) {
@@ -66,6 +76,14 @@ Napi::Value forcedAfter(const Call& call) {
   const auto forced = unwrapIdle<Sampler>(call[0])->forcedAfter(text(call[1]));
   return forced ? Napi::String::New(call.Env(), *forced) : call.Env().Undefined();
 }
+
+// (sampler, other): the sampler's next draw gets the noise of the other's, if they have one seed.
+Napi::Value align(const Call& call) {
+  unwrapIdle<Sampler>(call[0])->draws = unwrapIdle<Sampler>(call[1])->draws;
+  return {};
+}
+
+Napi::Value lead(const Call& call) { return Napi::Number::New(call.Env(), unwrapIdle<Sampler>(call[0])->lead); }
 
 // (tokens, matchLength, out): the tokens that followed the last time the sequence ended this way.
 Napi::Value draftFromHistory(const Call& call) {
@@ -133,13 +151,12 @@ void Sampler::build(const Model& model) {
     add(llama_sampler_init_dry(model.vocab(), s.dryMultiplier, s.dryBase, s.dryAllowedLength, s.penaltyWindow,
                                breakers.data(), breakers.size()));
   }
-  if (s.temperature == 0) return add(llama_sampler_init_greedy());
+  if (s.temperature == 0) return;
   add(llama_sampler_init_top_k(s.topK));
   add(llama_sampler_init_top_p(s.topP, 1));
   add(llama_sampler_init_min_p(s.minP, 1));
   add(llama_sampler_init_xtc(s.xtcProbability, s.xtcThreshold, 1, s.seed));
   add(llama_sampler_init_temp(s.temperature));
-  add(llama_sampler_init_dist(s.seed));
 }
 
 // Biases and penalties move only known tokens, so the final top k lie among those and the highest
@@ -167,8 +184,16 @@ llama_token Sampler::choose() {
   if (candidates_.empty()) return LLAMA_TOKEN_NULL;
   llama_token_data_array array = {candidates_.data(), candidates_.size(), -1, false};
   llama_sampler_apply(chain_.get(), &array);
-  return array.selected < 0 || ruledOut(array.data[array.selected]) ? LLAMA_TOKEN_NULL
-                                                                    : array.data[array.selected].id;
+  llama_token_data best = {LLAMA_TOKEN_NULL, -INFINITY, 0};
+  float runnerUp = -INFINITY;
+  for (auto candidate : Span<llama_token_data>{array.data, array.size}) {
+    if (ruledOut(candidate)) continue;
+    if (settings_.temperature > 0) candidate.logit += gumbelNoise(settings_.seed, draws, candidate.id);
+    if (candidate.logit > best.logit) std::swap(best, candidate);
+    runnerUp = std::max(runnerUp, candidate.logit);
+  }
+  lead = best.logit - runnerUp;
+  return best.id;
 }
 
 // Matching a grammar against every token takes milliseconds, so the likeliest are tried first.
@@ -189,10 +214,12 @@ llama_token Sampler::chooseAllowed(const float* logits) {
 
 llama_token Sampler::sample(const float* logits) {
   try {
-    gatherCandidates(logits, settings_.topK);
+    // Even a greedy choice needs a runner-up, for `lead`.
+    gatherCandidates(logits, settings_.topK == 1 ? 2 : settings_.topK);
     llama_token token = choose();
     if (token != LLAMA_TOKEN_NULL && !constraint_->allows(token)) token = chooseAllowed(logits);
     if (token != LLAMA_TOKEN_NULL) accept(token, true);
+    ++draws;
     return token;
   } catch (const TooMuchWork&) {
     return kGaveUp;
@@ -214,6 +241,8 @@ void defineSampler(Napi::Object exports) {
   define(exports, "samplerCreateAsync", createAsync);
   define(exports, "samplerAccept", acceptTokens);
   define(exports, "samplerForcedAfter", forcedAfter);
+  define(exports, "samplerAlign", align);
+  define(exports, "samplerLead", lead);
   define(exports, "samplerRelease", release<Sampler>);
   define(exports, "draftFromHistory", draftFromHistory);
 }

@@ -28,6 +28,8 @@ class Sampler {
 
   const std::weak_ptr<Model> model;
   bool busy = false;
+  uint32_t draws = 0;  // With the seed, it decides the noise of the next draw.
+  float lead = 0;      // How far the last token's score was above the runner-up's.
 
  private:
   struct Settings {

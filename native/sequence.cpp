@@ -1,3 +1,5 @@
+#include <llama-memory.h>
+
 #include "context.h"
 
 namespace kvchat {
@@ -21,8 +23,9 @@ struct Target {
 llama_pos position(Napi::Value value, const char* name) { return integer(value, name, 0, kMaxPosition); }
 llama_pos end(Napi::Value value) { return value.IsUndefined() ? -1 : position(value, "to"); }
 
-llama_state_seq_flags stateFlags(Napi::Value partial) {
-  return flag(partial) ? LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY : LLAMA_STATE_SEQ_FLAGS_NONE;
+llama_state_seq_flags stateFlags(Napi::Value layers) {
+  if (text(layers) == "partial") return LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
+  return text(layers) == "unwindowed" ? LLAMA_STATE_SEQ_FLAGS_NO_SWA : LLAMA_STATE_SEQ_FLAGS_NONE;
 }
 
 Napi::Value first(const Call& call) { return Napi::Number::New(call.Env(), Target(call).first()); }
@@ -60,7 +63,7 @@ Napi::Value shift(const Call& call) {
   return {};
 }
 
-// (…, partial)
+// (…, layers)
 Napi::Value stateSize(const Call& call) {
   const Target target(call);
   if (target.context->shifting[target.id]) {
@@ -70,7 +73,7 @@ Napi::Value stateSize(const Call& call) {
       call.Env(), llama_state_seq_get_size_ext(target.context->llama, target.id, stateFlags(call[2])));
 }
 
-// (…, partial, out)
+// (…, layers, out)
 Napi::Value save(const Call& call) {
   const Target target(call);
   const auto work = [context = occupy(target.context), id = target.id, flags = stateFlags(call[2]),
@@ -83,7 +86,7 @@ Napi::Value save(const Call& call) {
   return target.context->lane.run(call.Env(), {work, nullptr, pin(call[3])});
 }
 
-// (…, partial, state): llama.cpp may leave a sequence half restored, so a failure empties it.
+// (…, layers, state): llama.cpp may leave a sequence half restored, so a failure empties it.
 Napi::Value restore(const Call& call) {
   const Target target(call);
   const auto work = [target, hold = occupy(target.context), flags = stateFlags(call[2]),

@@ -9,6 +9,7 @@ import { images } from "./own/images";
 import { inputs } from "./own/inputs";
 import { formats, kernel } from "./own/kernel";
 import { longHistory } from "./own/long-history";
+import { plateau, resuming } from "./own/memory";
 import { load, soak } from "./own/soak";
 import { stores } from "./own/stores";
 import { toolUse } from "./own/tool-use";
@@ -36,6 +37,8 @@ const own: Record<string, (plan: Plan) => Promise<string>> = {
   shift,
   stores,
   snapshot,
+  resuming,
+  plateau,
   parsing,
   inputs,
   soak,

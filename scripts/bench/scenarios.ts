@@ -64,8 +64,8 @@ async function warmChat(contender: Contender, tools?: BenchTool[]): Promise<Chat
   return chat;
 }
 
-async function warm(contender: Contender, name: string): Promise<Figures> {
-  const chat = await contender.open(LONG_SYSTEM);
+async function warm(contender: Contender, name: string, system: string = LONG_SYSTEM): Promise<Figures> {
+  const chat = await contender.open(system);
   const cold = await chat.send(message(20, 0), SHORT);
   const [turns, cpu] = await withCpu(contender, name === "no reuse" ? 1 : 7, (index) =>
     chat.send(message(20, index + 1), SHORT),
@@ -100,6 +100,11 @@ export const scenarios: Record<string, Scenario> = {
     contenders: ["kvchat", "kvchat, pauses", "kvchat, no speculation", ...INTERFACES, ...PEERS, ...TUNED, "no reuse"],
     phases: [warm],
   },
+  deep: {
+    contenders: ["kvchat", "kvchat, no speculation", ...PEERS],
+    setup: { contextSize: 17_408, parallel: 1 },
+    phases: [(contender, name) => warm(contender, name, words(15_980, 0))],
+  },
   context: {
     contenders: ["kvchat", "kvchat, pauses", ...PEERS, "llama-server -fa off"],
     phases: [
@@ -120,6 +125,22 @@ export const scenarios: Record<string, Scenario> = {
           (await contender.open("You are a helpful assistant.")).send(QUESTIONS[index]!, { maxTokens, temperature });
         await ask(3, 0, 16);
         return { "greedy, tokens/s": speed([await ask(0, 0)]), "sampled, tokens/s": speed([await ask(1, 0.8)]) };
+      },
+    ],
+  },
+  draft: {
+    contenders: ["kvchat, 135M draft", "kvchat", "kvchat, no speculation", ...PEERS],
+    phases: [
+      async (contender) => {
+        const ask = async (index: number, temperature: number): Promise<Turn> =>
+          (await contender.open("You are a helpful assistant.")).send(QUESTIONS[index]!, {
+            maxTokens: 128,
+            temperature,
+          });
+        const inAll = (turns: Turn[]): number => 1 / mean(turns.map(({ tokensPerSecond }) => 1 / tokensPerSecond));
+        const speedAt = async (temperature: number): Promise<number> =>
+          inAll(await repeated(QUESTIONS.length, (index) => ask(index, temperature)));
+        return { "greedy, tokens/s": await speedAt(0), "sampled, tokens/s": await speedAt(0.8) };
       },
     ],
   },
@@ -163,6 +184,7 @@ export const scenarios: Record<string, Scenario> = {
     setup: { parallel: 2, contextSize: 2048 },
     phases: [crowd],
   },
+  "crowd-defaults": { contenders: ["kvchat", ...PEERS], setup: { hasDefaultSize: true }, phases: [crowd] },
   shared: {
     contenders: ["kvchat", ...INTERFACES, ...PEERS, "llama-server -fa off"],
     setup: { parallel: 4, contextSize: 2048 },
@@ -186,7 +208,7 @@ export const scenarios: Record<string, Scenario> = {
     ],
   },
   persist: {
-    contenders: ["kvchat", ...PEERS],
+    contenders: ["kvchat", "kvchat, snapshot", ...PEERS],
     setup: { parallel: 1, folder: "" },
     phases: [
       async (contender) => {
@@ -256,6 +278,7 @@ export const scenarios: Record<string, Scenario> = {
   rewrite: {
     contenders: [
       "kvchat",
+      "kvchat, 135M draft",
       "kvchat, no speculation",
       ...PEERS,
       "node-llama-cpp, input lookup",

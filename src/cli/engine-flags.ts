@@ -9,7 +9,7 @@ import { note, progressPrinter } from "./terminal";
 export const engineFlags = {
   model: text("SOURCE", "A GGUF file, or hf:owner/repo[:quant]"),
   projector: text("FILE", "A vision model's mmproj file (found by itself for hf:)"),
-  "context-size": text("N", "A conversation's window in tokens (4096)"),
+  "context-size": text("N", "A conversation's window in tokens (the model's own, up to 32768, if that fits)"),
   parallel: text("N", "Conversations live at once (4)"),
   threads: text("N", "Compute threads (the physical cores)"),
   "gpu-layers": text("N", "Layers on the GPU (as many as fit)"),

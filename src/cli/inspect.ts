@@ -4,7 +4,8 @@ import { KvchatError } from "../core/errors";
 import type { PromptMessage } from "../core/messages";
 import { type OpenAIMessage, toOpenAIMessages } from "../core/openai-shape";
 import type { SavedKv } from "../core/saved-kv";
-import { readSnapshot } from "../kv/snapshot-file";
+import { readAhead } from "../kv/read-ahead";
+import { withSnapshot } from "../kv/snapshot-file";
 import { fromOpenAIMessages, isSavedConversation } from "../protocols/documents";
 import { readChatFile } from "./chat-files";
 import { megabytes, preview, printable, printFields } from "./terminal";
@@ -35,8 +36,10 @@ export async function run(args: string[]): Promise<void> {
 async function describeFile(path: string): Promise<Description> {
   const document = await readChatFile(path);
   if (document === undefined) {
-    const { conversation, kv } = await readSnapshot(path);
-    return describe("kvchat snapshot", await Transcript.fromRecords([conversation], path), describeKv(kv));
+    return withSnapshot(path, async ({ conversation, kv }) => {
+      const state = await describeKv(kv).catch((error) => describeKv(error.message as string));
+      return describe("kvchat snapshot", await Transcript.fromRecords([conversation], path), state);
+    });
   }
   if (isSavedConversation(document)) return describe("kvchat conversation", Transcript.fromJSON(document), {});
   return { messages: fromOpenAIMessages(document), fields: { Format: "OpenAI-style messages" } };
@@ -48,10 +51,11 @@ function describe(format: string, { id, owner, createdAt, system, history }: Tra
   return { system, messages: history.messages, fields: { ...fields, ...more } };
 }
 
-function describeKv(kv: SavedKv | string): Fields {
+async function describeKv(kv: SavedKv | string): Promise<Fields> {
   if (typeof kv === "string") return { "KV state": `unusable: ${kv}` };
   const tokens = kv.segments.reduce((sum, segment) => sum + segment.tokens.length, 0);
-  const bytes = [...kv.segments, ...kv.checkpoints].reduce((sum, { data }) => sum + data.length, 0);
+  let bytes = 0;
+  for await (const data of readAhead([...kv.segments, ...kv.checkpoints])) bytes += data.length;
   const { kvType, weights } = kv.fingerprint;
   return { "KV state": `${tokens} tokens, ${megabytes(bytes)}, ${kvType}`, Weights: weights };
 }

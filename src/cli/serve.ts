@@ -61,6 +61,7 @@ export async function run(args: string[]): Promise<void> {
     const server = await startServer(engine, { ...options, embedder, reranker });
     const stopping = defer();
     for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, stopping.resolve);
+    if (engine) note(`A window of ${engine.contextSize} tokens, in a pool of ${engine.poolSize}`);
     console.log(`Listening on ${server.url}/v1`);
     await stopping.promise;
     await server.drain();

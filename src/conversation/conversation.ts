@@ -19,7 +19,7 @@ import { type Message, type MessageInput, readMessageInput, unansweredCalls } fr
 import { type Content, fieldsOf } from "../core/parts";
 import { Reply } from "../core/reply";
 import { withGrace, withSignals } from "../core/signals";
-import { readSnapshot, writeSnapshot } from "../kv/snapshot-file";
+import { withSnapshot, writeSnapshot } from "../kv/snapshot-file";
 import { measureInputs } from "../turn/counting";
 import { type ReplyOptions, readReplyOptions } from "../turn/reply-options";
 import type { Schema, ValueOf } from "../turn/tools/schema";
@@ -179,16 +179,17 @@ export class Conversation<State extends object = JsonObject> {
     path: string,
     behaviour: Behaviour = {},
   ): Promise<Conversation<State>> {
-    const { conversation, kv } = await readSnapshot(expectString(path, "path"));
-    const transcript = await Transcript.fromRecords([conversation], path);
-    // Nothing in the file is believed beyond this conversation: neither its KV state, nor whose it says that it is.
-    transcript.seal = randomUUID();
-    const chat = Conversation.#of<State>(new Runner(transcript, conductOf(engine, transcript, behaviour)));
-    if (typeof kv === "string") chat.#coldReason = kv;
-    else if (engine.snapshots === undefined) chat.#coldReason = "This engine holds no KV state";
-    else
-      chat.#coldReason = await engine.snapshots.import(chat.#runner.nextPrompt(), kv).catch((error) => error.message);
-    return chat;
+    return withSnapshot(expectString(path, "path"), async ({ conversation, kv }) => {
+      const transcript = await Transcript.fromRecords([conversation], path);
+      // Nothing in the file is believed beyond this conversation: neither its KV state, nor whose it says that it is.
+      transcript.seal = randomUUID();
+      const chat = Conversation.#of<State>(new Runner(transcript, conductOf(engine, transcript, behaviour)));
+      if (typeof kv === "string") chat.#coldReason = kv;
+      else if (engine.snapshots === undefined) chat.#coldReason = "This engine holds no KV state";
+      else
+        chat.#coldReason = await engine.snapshots.import(chat.#runner.nextPrompt(), kv).catch((error) => error.message);
+      return chat;
+    });
   }
 
   static #of<State extends object>(runner: Runner): Conversation<State> {

@@ -55,13 +55,22 @@ export async function writeAll(file: FileHandle, parts: readonly Uint8Array[]): 
 }
 
 /** Shorter at the end of the file. The bytes start a buffer of their own. */
-export async function readRange(file: FileHandle, position: number, length: number): Promise<Buffer<ArrayBuffer>> {
-  const bytes = Buffer.allocUnsafeSlow(length);
+export function readRange(file: FileHandle, position: number, length: number): Promise<Buffer<ArrayBuffer>> {
+  return readInto(file, position, Buffer.allocUnsafeSlow(length));
+}
+
+/** Returns the part of `bytes` that was filled, which is less at the end of the file. */
+export async function readInto<Bytes extends Uint8Array>(
+  file: FileHandle,
+  position: number,
+  bytes: Bytes,
+): Promise<Bytes> {
   let filled = 0;
-  for (let read = 1; read > 0 && filled < length; filled += read) {
-    ({ bytesRead: read } = await file.read(bytes, filled, Math.min(length - filled, 2 ** 30), position + filled));
+  for (let read = 1; read > 0 && filled < bytes.length; filled += read) {
+    const length = Math.min(bytes.length - filled, 2 ** 30);
+    ({ bytesRead: read } = await file.read(bytes, filled, length, position + filled));
   }
-  return bytes.subarray(0, filled);
+  return bytes.subarray(0, filled) as Bytes;
 }
 
 /** For `catch`: a missing file gives undefined. */

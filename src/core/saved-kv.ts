@@ -7,4 +7,18 @@ export type Checkpoint = { readonly length: number; readonly data: Uint8Array };
 /** Everything but the tokens that decides what KV state means. llama.cpp checks almost none of it. */
 export type Fingerprint = { weights: string; adapters: string; stateFormat: string; kvType: string };
 
-export type SavedKv = { fingerprint: Fingerprint; segments: readonly Segment[]; checkpoints: readonly Checkpoint[] };
+/** Gives room for that many bytes, which may hold anything. */
+export type Allocate = (bytes: number) => Uint8Array;
+
+/** Something of about `bytes` that is still in a file or in live cells. `read` may put it in room from `allocate`. */
+export type Piece<T> = { readonly bytes: number; read(allocate: Allocate): Promise<T> };
+
+/** A segment or checkpoint whose data is yet to be read. */
+export type Unread<Part> = Omit<Part, "data"> & Piece<Uint8Array>;
+
+/** KV state can be gigabytes, so it moves a piece at a time. */
+export type SavedKv = {
+  fingerprint: Fingerprint;
+  segments: readonly Unread<Segment>[];
+  checkpoints: readonly Unread<Checkpoint>[];
+};

@@ -4,63 +4,66 @@ import { expectArray, expectInteger, expectObject, expectString, is } from "../c
 import { KvchatError } from "../core/errors";
 import { parseJson } from "../core/json";
 import { breather } from "../core/lifetime";
-import type { Fingerprint, SavedKv } from "../core/saved-kv";
+import type { Allocate, Checkpoint, Fingerprint, Piece, SavedKv, Segment, Unread } from "../core/saved-kv";
+import { xxh3 } from "../llama/checksum";
+import { allocateFresh } from "./read-ahead";
 
 const HEADER_BYTES = 8;
-const CHECKSUM_STEP = 2 ** 22;
+const CRC_STEP = 2 ** 22;
+
+type Checksum = (bytes: Uint8Array) => Promise<number>;
 
 interface KvIndex {
   fingerprint: Fingerprint;
   segments: readonly { start: number; tokens: readonly number[] }[];
   checkpoints: readonly number[];
+  /** Of the sections that follow. Without it, they have a CRC-32. */
+  checksum?: "xxh3";
 }
 
-export function frameKv({ fingerprint, segments, checkpoints }: SavedKv): Promise<Uint8Array[]> {
-  const index: KvIndex = {
+export function frameIndex({ fingerprint, segments, checkpoints }: SavedKv): Promise<Uint8Array[]> {
+  return frameJson({
     fingerprint,
-    segments: segments.map(({ start, tokens }) => ({ start, tokens: [...tokens] })),
+    segments: segments.map(({ start, tokens }) => ({ start, tokens: Array.from(tokens) })),
     checkpoints: checkpoints.map(({ length }) => length),
-  };
-  return frameSections(index, ...[...segments, ...checkpoints].map(({ data }) => data));
+    checksum: "xxh3",
+  } satisfies KvIndex);
 }
 
+export function frameJson(json: unknown): Promise<Uint8Array[]> {
+  return frame(Buffer.from(JSON.stringify(json)), crc);
+}
+
+export function frameData(data: Uint8Array): Promise<Uint8Array[]> {
+  return frame(data, xxh3);
+}
+
+/** Reads the index. Each segment and checkpoint is checked when it is read. */
 export async function readKv(reader: SectionReader): Promise<SavedKv> {
   const { fingerprint, ...index } = expectObject(await reader.json<KvIndex>("The KV index"), "the KV index");
   for (const value of Object.values(expectObject(fingerprint, "the fingerprint")))
     expectString(value, "the fingerprint");
-  const segments = expectArray(index.segments, "segments").map((segment) => ({
-    start: expectInteger(segment?.start, "a segment's start", 0),
-    tokens: Int32Array.from(is.list(is.integer(-(2 ** 31)))(segment.tokens, "a segment's tokens")),
-  }));
-  const checkpoints = is
-    .list(is.integer(1))(index.checkpoints, "checkpoints")
-    .map((length) => ({ length }));
-  return { fingerprint, segments: await reader.fill(segments), checkpoints: await reader.fill(checkpoints) };
-}
-
-/** A section of JSON and some of bytes, each framed with its length and CRC-32. */
-export async function frameSections(json: unknown, ...parts: Uint8Array[]): Promise<Uint8Array[]> {
-  const framed: Uint8Array[] = [];
-  const breathe = breather();
-  for (const part of [Buffer.from(JSON.stringify(json)), ...parts]) {
-    const header = Buffer.alloc(HEADER_BYTES);
-    header.writeUInt32LE(part.length, 0);
-    header.writeUInt32LE(await checksum(part, breathe), 4);
-    framed.push(header, part);
+  const next = (): Promise<Piece<Uint8Array>> => reader.locate("The KV state", index.checksum === "xxh3" ? xxh3 : crc);
+  const segments: Unread<Segment>[] = [];
+  const checkpoints: Unread<Checkpoint>[] = [];
+  for (const segment of expectArray(index.segments, "segments")) {
+    const start = expectInteger(segment?.start, "a segment's start", 0);
+    const tokens = Int32Array.from(is.list(is.integer(-(2 ** 31)))(segment.tokens, "a segment's tokens"));
+    segments.push({ start, tokens, ...(await next()) });
   }
-  return framed;
+  for (const length of is.list(is.integer(1))(index.checkpoints, "checkpoints"))
+    checkpoints.push({ length, ...(await next()) });
+  return { fingerprint, segments, checkpoints };
 }
 
 /** Random access to a file or a blob. */
 interface Source {
   size: number;
-  read(position: number, length: number): Promise<Uint8Array> | Uint8Array;
+  read(position: number, length: number, allocate: Allocate): Promise<Uint8Array> | Uint8Array;
 }
 
 /** Reads framed sections in order. A length is believed only as far as the source goes. */
 export class SectionReader {
-  readonly #breathe = breather();
-
   constructor(
     private readonly source: Source,
     private position: number = 0,
@@ -71,40 +74,40 @@ export class SectionReader {
   }
 
   async json<T>(name: string): Promise<T> {
-    const read = await this.#locate(name);
-    return parseJson(new TextDecoder().decode(await read()), name);
+    const section = await this.locate(name, crc);
+    return parseJson(new TextDecoder().decode(await section.read(allocateFresh)), name);
   }
 
-  /** Gives each item the next section as its `data`. They are read side by side. */
-  async fill<T>(items: readonly T[]): Promise<(T & { data: Uint8Array })[]> {
-    const located = [];
-    for (const item of items) located.push({ item, read: await this.#locate("The KV state") });
-    const reads = located.map(async ({ item, read }) => ({ ...item, data: await read() }));
-    // No read may be under way when a failure closes the file.
-    await Promise.allSettled(reads);
-    return Promise.all(reads);
-  }
-
-  /** Steps over a section, and returns the function that reads and checks it. */
-  async #locate(name: string): Promise<() => Promise<Uint8Array>> {
+  /** Steps over a section, which can then be read and checked at any time. */
+  async locate(name: string, checksum: Checksum): Promise<Piece<Uint8Array>> {
     const start = this.position + HEADER_BYTES;
-    const header = Buffer.from(await this.source.read(this.position, HEADER_BYTES));
-    const length = header.length === HEADER_BYTES ? header.readUInt32LE(0) : Infinity;
-    if (length > this.source.size - start) throw new KvchatError("DAMAGED", `${name} is cut short`);
-    this.position = start + length;
-    return async () => {
-      const bytes = await this.source.read(start, length);
-      if ((await checksum(bytes, this.#breathe)) === header.readUInt32LE(4)) return bytes;
+    const header = Buffer.from(await this.source.read(this.position, HEADER_BYTES, allocateFresh));
+    const bytes = header.length === HEADER_BYTES ? header.readUInt32LE(0) : Infinity;
+    if (bytes > this.source.size - start) throw new KvchatError("DAMAGED", `${name} is cut short`);
+    this.position = start + bytes;
+    const read = async (allocate: Allocate): Promise<Uint8Array> => {
+      const data = await this.source.read(start, bytes, allocate);
+      if ((await checksum(data)) === header.readUInt32LE(4)) return data;
       throw new KvchatError("DAMAGED", `${name} fails its checksum`);
     };
+    return { bytes, read };
   }
 }
 
-async function checksum(bytes: Uint8Array, breathe: () => unknown): Promise<number> {
-  let crc = 0;
-  for (let at = 0; at < bytes.length; at += CHECKSUM_STEP) {
-    crc = crc32(bytes.subarray(at, at + CHECKSUM_STEP), crc);
+/** A section is its length, its checksum and its bytes. */
+async function frame(bytes: Uint8Array, checksum: Checksum): Promise<Uint8Array[]> {
+  const header = Buffer.alloc(HEADER_BYTES);
+  header.writeUInt32LE(bytes.length, 0);
+  header.writeUInt32LE(await checksum(bytes), 4);
+  return [header, bytes];
+}
+
+async function crc(bytes: Uint8Array): Promise<number> {
+  const breathe = breather();
+  let sum = 0;
+  for (let at = 0; at < bytes.length; at += CRC_STEP) {
+    sum = crc32(bytes.subarray(at, at + CRC_STEP), sum);
     await breathe();
   }
-  return crc;
+  return sum;
 }

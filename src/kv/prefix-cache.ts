@@ -1,17 +1,14 @@
 import { isVoid } from "../core/claims";
 import { hasCode } from "../core/errors";
-import type { Segment } from "../core/saved-kv";
+import type { Allocate } from "../core/saved-kv";
 import type { Context } from "../llama/context";
 import { type Prompt, reusableLength, type Scoped, shareableLength } from "../prompt/prompt";
-import { positionAt, stretchEnd } from "../prompt/spans";
-import { Cells, type Sequence, SPARE_SEQUENCES } from "./cells";
-import type { Memory } from "./memory";
-import type { LiveMatch } from "./plan";
-import { type Plan, planReuse, planShift, type Shift } from "./plan";
-import { RamTier, type StoredPath } from "./ram-tier";
+import { cellsOf, positionAt } from "../prompt/spans";
+import { Cells, type Excerpt, type Sequence, SPARE_SEQUENCES } from "./cells";
+import { MAX_SEGMENT_TOKENS, type Memory } from "./memory";
+import { type LiveMatch, type Plan, planReuse, planShift, type Shift } from "./plan";
+import { RamTier, reachOf, type StoredPath, stretchesOf } from "./ram-tier";
 
-/** The most tokens in a segment. The pool has this many spare cells, to stage one in. */
-export const SEGMENT_TOKENS = 256;
 /** A tail this short that no turn produced, such as an abandoned draft, is not worth keeping. */
 const DISPOSABLE_TAIL = 16;
 const NOTHING: Scoped = { tokens: new Int32Array(0), media: [], headLength: 0, scope: "" };
@@ -41,7 +38,7 @@ export class PrefixCache {
     this.ram = new RamTier(memoryBytes);
     this.cells = new Cells(context, memory);
     this.#sequences = Array.from({ length: context.info.sequences - SPARE_SEQUENCES }, (_, id) => {
-      return { id, contents: NOTHING, length: 0, settled: 0, borrowed: false, lastUsed: 0 };
+      return { id, contents: NOTHING, length: 0, settled: 0, awaitsCheckpoint: false, borrowed: false, lastUsed: 0 };
     });
   }
 
@@ -51,7 +48,7 @@ export class PrefixCache {
 
   /** The cells that running jobs may fill. */
   get poolSize(): number {
-    return this.memory.hasCells ? this.context.info.size - SEGMENT_TOKENS : Infinity;
+    return this.memory.cellBytes > 0 ? this.context.info.size - MAX_SEGMENT_TOKENS : Infinity;
   }
 
   get liveSequences(): number {
@@ -65,33 +62,54 @@ export class PrefixCache {
 
   /** How many of the tokens are in either tier, checkpoints aside. It may be called during a decode. */
   heldLength(wanted: Scoped): number {
-    const live = this.#sequences.map(({ contents, length }) => shareableLength(contents, length, wanted));
-    return Math.max(this.ram.find(wanted, wanted.tokens.length).length, ...live);
+    return reachOf(this.ram.find(wanted, wanted.tokens.length), this.longestLive(wanted).length);
+  }
+
+  /** The sequence that has the cells of most of the tokens. */
+  longestLive(wanted: Scoped): { sequence?: Sequence; length: number } {
+    const all = this.#valid.map((sequence) => ({
+      sequence,
+      length: shareableLength(sequence.contents, sequence.length, wanted),
+    }));
+    return all.reduce<ReturnType<typeof this.longestLive>>((a, b) => (b.length > a.length ? b : a), { length: 0 });
   }
 
   /** Undefined when every sequence is borrowed, or those that are leave too little room. */
   async borrow(wanted: Prompt, limit: number): Promise<Lease | undefined> {
-    const [spare] = leastRecentFirst(this.#sequences.filter(({ borrowed }) => !borrowed));
+    const spare = this.#spare;
     if (spare === undefined) return undefined;
     const match = this.#match(wanted, limit);
     this.ram.touch(match.stored);
     const shifted = wanted.mayShift ? await this.#shiftInto(wanted, limit, match) : undefined;
-    const sequence = shifted ?? (await this.#take(wanted, match, spare));
+    const sequence = shifted ?? (await this.#take(wanted, match, spare, match.checkpoint !== undefined));
     sequence.contents = wanted;
     sequence.borrowed = true;
     if (shifted) return { sequence, tier: "live" };
-    try {
-      await this.#load(sequence, match);
-    } catch (error) {
-      this.cells.cut(sequence, 0);
-      const othersHoldTheRoom = this.#sequences.some((other) => other.borrowed && other !== sequence);
-      if (hasCode(error, "CACHE_FULL") && othersHoldTheRoom) return void this.giveBack(sequence);
-      // Stored state is only a cache: what cannot be restored is evaluated and stored again.
-      const suspect = match.stored.segments.findLast(({ start }) => start <= match.liveLength);
-      if (suspect && !hasCode(error, "CACHE_FULL")) this.ram.drop(suspect);
-    }
+    if (!(await this.#load(sequence, match, limit))) return void this.giveBack(sequence);
     const tier = match.checkpoint || match.length > match.liveLength ? "memory" : "live";
     return { sequence, tier: sequence.length === 0 ? "none" : tier };
+  }
+
+  /** Puts all the cells that the cache has of a prompt in an idle sequence, for `extend`. Undefined if there is none. */
+  async gather(wanted: Prompt): Promise<Sequence | undefined> {
+    const spare = this.#spare;
+    if (spare === undefined) return undefined;
+    const { sequence: source, length: liveLength } = this.longestLive(wanted);
+    const length = this.heldLength(wanted);
+    const match = {
+      source: liveLength > 0 ? source : undefined,
+      liveLength,
+      length,
+      stored: this.ram.find(wanted, length),
+    };
+    const sequence = await this.#take(wanted, match, spare, true);
+    await this.#holding(sequence, () => this.#load(sequence, match, wanted.tokens.length));
+    return sequence;
+  }
+
+  /** Adds a segment's cells to an idle sequence, up to `end`. */
+  extend(sequence: Sequence, data: Uint8Array, end: number): Promise<void> {
+    return this.#holding(sequence, () => this.#withRoom(() => this.cells.loadSegment(sequence, data, end)));
   }
 
   giveBack(sequence: Sequence): void {
@@ -101,20 +119,51 @@ export class PrefixCache {
 
   /** Copies to the RAM tier what it lacks of the sequence, as far as its budget goes. */
   async store(sequence: Sequence): Promise<void> {
-    while (await this.#storeNext(sequence, sequence.length, this.ram.budget));
-  }
-
-  /** Copies one more part of the first `limit` tokens from live cells. False when there is none. */
-  async storeNextOf(wanted: Scoped, limit: number): Promise<boolean> {
-    for (const sequence of this.#sequences) {
-      const common = shareableLength(sequence.contents, Math.min(sequence.length, limit), wanted);
-      if (await this.#storeNext({ ...sequence, contents: wanted }, common, Infinity)) return true;
+    const path = await this.checkpoint(sequence);
+    for (const { segment, end } of stretchesOf(path)) {
+      if (!this.ram.has(segment)) return;
+      if (segment.filled >= end) continue;
+      const data = await this.cells.saveSegment(sequence, segment.start, end).catch(ifUnsaved);
+      if (data === undefined) return;
+      this.ram.fill(segment, end, data);
     }
-    return false;
   }
 
-  shortened(segment: Segment, end: number, position: number): Promise<Segment> {
-    return this.#withRoom(() => this.cells.shortenSegment(segment, end, position));
+  /** Gives the RAM tier the sequence's tokens and, if the model needs one, its checkpoint. The cells stay where they are. */
+  async checkpoint(sequence: Sequence, contents: Scoped = sequence.contents): Promise<StoredPath> {
+    const { length, awaitsCheckpoint } = sequence;
+    const path = this.addPath(contents, isVoid(contents.claim) ? 0 : length);
+    const isMissing = path.length === length && length > (path.checkpoint?.length ?? 0);
+    if (this.memory.needsCheckpoints && isMissing && !awaitsCheckpoint) {
+      const checkpoint = await this.cells.saveCheckpoint(sequence).catch(ifUnsaved);
+      if (checkpoint) this.ram.addCheckpoint(contents, checkpoint);
+    }
+    return path;
+  }
+
+  /** Takes a checkpoint of each sequence that holds nothing but the start of this prompt. */
+  async checkpointLive(wanted: Scoped): Promise<void> {
+    for (const sequence of this.#valid)
+      if (shareableLength(sequence.contents, sequence.length, wanted) === sequence.length)
+        await this.checkpoint(sequence, wanted);
+  }
+
+  /** Makes sure that the RAM tier has segments for the first `length` tokens, if only ones without data. */
+  addPath(prompt: Scoped, length: number): StoredPath {
+    const before = this.ram.find(prompt, length);
+    this.ram.touch(before);
+    // Where a checkpoint holds everything, an empty segment is complete.
+    const data = this.memory.isDivisible ? undefined : new Uint8Array();
+    for (let end = before.length; end < length; ) {
+      end = Math.min(length, this.cells.segmentEnd(prompt, end));
+      if (!this.ram.addSegment(prompt, end, data)) break;
+    }
+    return this.ram.find(prompt, length);
+  }
+
+  /** See `Cells.joinSegments`. */
+  join(excerpts: readonly Excerpt[], allocate?: Allocate): Promise<Uint8Array> {
+    return this.#withRoom(() => this.cells.joinSegments(excerpts, allocate));
   }
 
   /** Loads what the RAM tier has of a prompt into live cells, if a sequence is free. */
@@ -147,7 +196,7 @@ export class PrefixCache {
       this.cells.cut(sequence, canResume ? common : 0);
       sequence.contents = kept && canResume ? kept : NOTHING;
     }
-    const expiresAt = await this.ram.purge(this.shortened.bind(this), kept);
+    const expiresAt = await this.ram.purge((data, to) => this.join([{ data, from: 0, to }]), kept);
     const idle = this.#sequences.filter(({ borrowed }) => !borrowed);
     return Math.min(expiresAt, ...idle.map(({ contents }) => contents.claim?.expiresAt ?? Infinity));
   }
@@ -157,11 +206,19 @@ export class PrefixCache {
     this.cells.cut(sequence, this.memory.needsCheckpoints ? 0 : sequence.length);
   }
 
+  get #valid(): Sequence[] {
+    return this.#sequences.filter(({ contents }) => !isVoid(contents.claim));
+  }
+
+  get #spare(): Sequence | undefined {
+    return leastRecentFirst(this.#sequences.filter(({ borrowed }) => !borrowed))[0];
+  }
+
   #match(wanted: Scoped, limit: number): Match {
-    const valid = this.#sequences.filter(({ contents }) => !isVoid(contents.claim));
-    const live = valid.map((sequence) => this.#matchLive(sequence, wanted, limit));
+    const live = this.#valid.map((sequence) => this.#matchLive(sequence, wanted, limit));
     const found = this.ram.find(wanted, limit);
-    const reusable = reusableLength(wanted, found.length);
+    const reach = Math.min(found.length, reachOf(found, Math.max(0, ...live.map(({ common }) => common))));
+    const reusable = reusableLength(wanted, reach);
     const stored = reusable === found.length ? found : this.ram.find(wanted, reusable);
     return { ...planReuse(this.memory, live, stored), stored };
   }
@@ -173,11 +230,18 @@ export class PrefixCache {
     if (!this.memory.isDivisible && (borrowed || common < length)) return { sequence, common: 0, canResume: false };
     const rewinds = (): boolean =>
       this.memory.canRewind(positionAt(wanted, common), () => this.context.firstPosition(id));
-    return { sequence, common, canResume: common > 0 && (common === length || rewinds()) };
+    return {
+      sequence,
+      common,
+      canResume: common > 0 && !sequence.awaitsCheckpoint && (common === length || rewinds()),
+    };
   }
 
-  /** A sequence that holds the plan's live part and nothing else: its source if that loses nothing, or `spare`. */
-  async #take(wanted: Scoped, { source, liveLength, checkpoint }: Plan, spare: Sequence): Promise<Sequence> {
+  /**
+   * A sequence that holds the plan's live part and nothing else: its source if that loses nothing, or `spare`.
+   * It `isUnfinished` if a checkpoint is to follow.
+   */
+  async #take(wanted: Scoped, { source, liveLength }: Plan, spare: Sequence, isUnfinished: boolean): Promise<Sequence> {
     const losesNothing =
       source?.borrowed === false &&
       source.settled <= liveLength &&
@@ -189,7 +253,7 @@ export class PrefixCache {
       this.cells.cut(sequence, 0);
       if (source) this.cells.share(source, sequence, liveLength);
     }
-    if (checkpoint) this.cells.dropRecurrentState(sequence.id);
+    if (isUnfinished) this.cells.awaitCheckpoint(sequence);
     sequence.contents = wanted;
     this.cells.cut(sequence, liveLength);
     return sequence;
@@ -201,35 +265,38 @@ export class PrefixCache {
     return this.memory.isDivisible && settled > 0 && areNamed && conversation !== wanted.conversation;
   }
 
-  async #load(sequence: Sequence, { length, checkpoint, stored }: Match): Promise<void> {
-    for (const [index, segment] of stored.segments.entries()) {
-      const end = Math.min(stored.segments[index + 1]?.start ?? length, length);
-      if (end > sequence.length) await this.#withRoom(() => this.cells.loadSegment(sequence, segment, end));
+  /**
+   * Adds the rest of a match to a borrowed sequence that will hold `limit` tokens. If that fails, the sequence is left
+   * empty. False means that running jobs have the room, so it is worth waiting.
+   */
+  async #load(sequence: Sequence, { length, liveLength, checkpoint, stored }: Match, limit: number): Promise<boolean> {
+    const others = this.#sequences.reduce((sum, other) => sum + other.length, -sequence.length);
+    this.context.expect(others + cellsOf(sequence.contents, limit));
+    try {
+      for (const { segment, end } of stretchesOf(stored, liveLength)) {
+        const to = Math.min(end, length);
+        if (to > sequence.length) await this.#withRoom(() => this.cells.loadSegment(sequence, segment.data, to));
+      }
+      if (checkpoint) await this.#withRoom(() => this.cells.loadCheckpoint(sequence, checkpoint));
+    } catch (error) {
+      this.cells.cut(sequence, 0);
+      if (hasCode(error, "CACHE_FULL")) return !this.#sequences.some((other) => other.borrowed && other !== sequence);
+      // Stored state is only a cache: what cannot be restored is evaluated and stored again.
+      const suspect = stored.segments.findLast(({ start }) => start <= liveLength);
+      if (suspect) this.ram.drop(suspect);
     }
-    if (checkpoint) await this.#withRoom(() => this.cells.loadCheckpoint(sequence, checkpoint));
+    return true;
   }
 
-  /** The next segment of the first `end` tokens, or the checkpoint if they are all of the sequence. */
-  async #storeNext(sequence: Sequence, end: number, budget: number): Promise<boolean> {
-    const { contents, length } = sequence;
-    if (isVoid(contents.claim)) return false;
-    const before = this.ram.find(contents, end);
-    this.ram.touch(before);
-    const start = before.length;
-    const lacksCheckpoint = this.memory.needsCheckpoints && end === length && end > (before.checkpoint?.length ?? 0);
-    if (before.segments.reduce((sum, { data }) => sum + data.byteLength, 0) >= budget) return false;
+  /** Keeps an idle sequence from being evicted to make room for its own cells. */
+  async #holding<T>(sequence: Sequence, work: () => Promise<T>): Promise<T> {
+    sequence.borrowed = true;
     try {
-      if (start < end) {
-        const headEnd = start < contents.headLength ? contents.headLength : end;
-        const next = Math.min(start + SEGMENT_TOKENS, end, headEnd, stretchEnd(contents, start));
-        this.ram.addSegment(contents, await this.cells.saveSegment(sequence, start, next));
-        return this.ram.find(contents, end).length > start;
-      }
-      if (lacksCheckpoint) this.ram.addCheckpoint(contents, await this.cells.saveCheckpoint(sequence));
-    } catch {
-      // No memory for the copy, or a shift not yet applied: the tokens are evaluated again when needed.
+      return await work();
+    } finally {
+      sequence.settled = sequence.length;
+      this.giveBack(sequence);
     }
-    return false;
   }
 
   async #withRoom<T>(load: () => Promise<T>): Promise<T> {
@@ -270,4 +337,9 @@ export class PrefixCache {
 /** Empty ones come before all others. */
 function leastRecentFirst(sequences: readonly Sequence[]): Sequence[] {
   return sequences.toSorted((a, b) => (a.length && a.lastUsed) - (b.length && b.lastUsed));
+}
+
+/** There was no memory for the copy, or a shift is yet to be applied. The tokens are evaluated again when needed. */
+function ifUnsaved(): undefined {
+  return undefined;
 }

@@ -6,20 +6,24 @@ import type { Checkpoint, Segment } from "../core/saved-kv";
 import { commonLength, type Scoped } from "../prompt/prompt";
 import { positionAt, wholeSpans } from "../prompt/spans";
 
+/** Its data goes up to `filled`. The cells of any other tokens are only live, and are copied when they have to leave. */
+export type StoredSegment = Segment & { readonly filled: number };
+
 export interface StoredPath {
   /** In order. Each serves up to the start of the next, and the last up to `length`. */
-  readonly segments: readonly Segment[];
+  readonly segments: readonly StoredSegment[];
   readonly length: number;
   /** The last one on the path. */
   readonly checkpoint: Checkpoint | undefined;
 }
 
-/** Returns a copy of a segment that holds nothing from `end` on, which is at `position`. */
-export type Shorten = (segment: Segment, end: number, position: number) => Promise<Segment>;
+/** Returns a copy of a segment's data that holds nothing from `position` on. */
+export type Shorten = (data: Uint8Array, position: number) => Promise<Uint8Array>;
 
-interface Node extends Segment {
+interface Node extends StoredSegment {
   tokens: Int32Array;
   data: Uint8Array;
+  filled: number;
   readonly position: number;
   /** That of the prompt that stored it, or of one that goes on from it. */
   claim: Claim | undefined;
@@ -37,6 +41,7 @@ const ENTRY_OVERHEAD = 600;
  * The RAM tier: a tree of segments in which a common prefix is held once.
  *
  * - A node is always more recently used than its children and checkpoints, so eviction takes leaves.
+ * - A segment may be without data while its cells are live, so that a checkpoint can hang on it.
  * - Heads are roots, named by all of their tokens; below a head, every key includes the scope.
  */
 export class RamTier {
@@ -54,7 +59,7 @@ export class RamTier {
 
   set budget(bytes: number) {
     this.#recency.budget = bytes;
-    if (this.#holds === 0) this.#recency.trim((unlink) => unlink());
+    this.#keepBudget();
   }
 
   get bytes(): number {
@@ -79,20 +84,36 @@ export class RamTier {
     for (const segment of segments.toReversed()) this.#recency.get(segment as Node);
   }
 
-  /** Adds the part of the segment that continues the stored path of `prompt`'s tokens, if any. */
-  addSegment(prompt: Scoped, { start, tokens, data }: Segment): void {
-    if (isVoid(prompt.claim)) return;
-    const end = start + tokens.length;
-    const { nodes, length } = this.#walk(prompt, Math.min(end, prompt.tokens.length));
-    const agreed = wholeSpans(prompt, start + commonLength(tokens, prompt.tokens, Infinity, 0, start));
-    if (length < start || agreed <= length || (length < prompt.headLength && end > prompt.headLength)) return;
+  /** Continues the stored path of `prompt`'s tokens up to `end`. `data` holds nothing past that. False if it is not kept. */
+  addSegment(prompt: Scoped, end: number, data?: Uint8Array): boolean {
+    const { nodes, length: start } = this.#walk(prompt, end);
+    if (isVoid(prompt.claim) || start >= end) return false;
     const siblings = nodes.at(-1)?.children ?? this.#roots;
-    const key = keyAt(prompt, length);
-    const rest = tokens.subarray(length - start);
-    const place = { start: length, position: positionAt(prompt, length), claim: prompt.claim };
-    const node: Node = { ...place, tokens: rest, data, children: new Map(), checkpoints: new Map() };
+    const key = keyAt(prompt, start);
+    const node: Node = {
+      start,
+      position: positionAt(prompt, start),
+      tokens: prompt.tokens.slice(start, end),
+      data: data ?? new Uint8Array(),
+      filled: data ? end : start,
+      claim: prompt.claim,
+      children: new Map(),
+      checkpoints: new Map(),
+    };
     siblings.set(key, node);
     this.#admit(node, () => siblings.delete(key), [...nodes, node]);
+    return this.has(node);
+  }
+
+  has(segment: StoredSegment): boolean {
+    return this.#recency.has(segment as Node);
+  }
+
+  /** Gives a segment the data of its tokens up to `end`. */
+  fill(segment: StoredSegment, end: number, data: Uint8Array): void {
+    const node = Object.assign(segment as Node, { data, filled: end });
+    this.#recency.resize(node, bytesOf(node));
+    this.#keepBudget();
   }
 
   /** Does nothing unless the tokens before the checkpoint are stored. */
@@ -117,7 +138,7 @@ export class RamTier {
   }
 
   /** Forgets a segment and all that follows from it. */
-  drop(segment: Segment): void {
+  drop(segment: StoredSegment): void {
     const { children, checkpoints } = segment as Node;
     for (const child of children.values()) this.drop(child);
     for (const entry of [...checkpoints.values(), segment as Node]) this.#remove(entry);
@@ -150,11 +171,12 @@ export class RamTier {
     if (heir === undefined) return this.drop(node);
     const { end, claim } = heir;
     if (end < node.start + node.tokens.length) {
-      const shorter = await shorten(node, end, node.position + end - node.start).catch(() => undefined);
-      if (shorter === undefined) return this.drop(node);
+      const position = node.position + end - node.start;
+      const data = node.filled > end ? await shorten(node.data, position).catch(() => undefined) : node.data;
+      if (data === undefined) return this.drop(node);
       // Making room for the copy may have stored a sequence that goes further.
       if (heirOf(node)?.end !== end) return this.#bequeath(node, heirOf, shorten);
-      Object.assign(node, { tokens: shorter.tokens, data: shorter.data });
+      Object.assign(node, { tokens: node.tokens.slice(0, end - node.start), data, filled: Math.min(node.filled, end) });
       this.#recency.resize(node, bytesOf(node));
       for (const checkpoint of node.checkpoints.values()) if (checkpoint.length > end) this.#remove(checkpoint);
     }
@@ -173,6 +195,10 @@ export class RamTier {
   #admit(entry: Node | Checkpoint, unlink: () => void, path: Node[]): void {
     this.#recency.add(entry, unlink, bytesOf(entry));
     this.touch({ segments: path, length: 0, checkpoint: undefined });
+    this.#keepBudget();
+  }
+
+  #keepBudget(): void {
     if (this.#holds === 0) this.#recency.trim((unlink) => unlink());
   }
 
@@ -188,6 +214,21 @@ export class RamTier {
     }
     return { nodes, length };
   }
+}
+
+/** The segments of a path that serve any token from `from` on, and up to where. */
+export function stretchesOf(
+  { segments, length }: StoredPath,
+  from: number = 0,
+): { segment: StoredSegment; end: number }[] {
+  const all = segments.map((segment, index) => ({ segment, end: segments[index + 1]?.start ?? length }));
+  return all.filter(({ end }) => end > from);
+}
+
+/** How far a path's data goes on from `from` without a gap. */
+export function reachOf(path: StoredPath, from: number): number {
+  const gap = stretchesOf(path, from).find(({ segment, end }) => segment.filled < end);
+  return Math.max(from, gap ? gap.segment.filled : path.length);
 }
 
 function bytesOf(entry: Node | Checkpoint): number {

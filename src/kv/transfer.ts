@@ -1,72 +1,46 @@
-import type { Checkpoint, Fingerprint, SavedKv, Segment } from "../core/saved-kv";
+import type { Allocate, Checkpoint, Fingerprint, Piece, SavedKv, Segment, Unread } from "../core/saved-kv";
 import { commonLength, type Prompt } from "../prompt/prompt";
-import { positionAt, wholeSpans } from "../prompt/spans";
 import { describeMismatch } from "./fingerprint";
+import { type BetweenSteps, type Holdings, holdingsOf } from "./holdings";
+import { Intake } from "./intake";
 import type { PrefixCache } from "./prefix-cache";
+import { allocateFresh, readAhead } from "./read-ahead";
 
-/** What the cache holds of a prompt. A segment is only copied out if it is read. */
-export interface Holdings {
-  segments: readonly { start: number; end: number; read(): Promise<Segment> }[];
-  checkpoints: readonly Checkpoint[];
-}
+/** Segments in order, then checkpoints, the latest first. One that is missing reads as undefined. */
+export type Parts = readonly Piece<Segment | Checkpoint | undefined>[];
 
-/** Carries a prompt's KV state out of the cache and back, for snapshots and blobs alike. */
+/** Carries a prompt's KV state out of the cache and back, for snapshots and blobs alike. Streams go on between pieces. */
 export class Transfer {
   constructor(
     private readonly cache: PrefixCache,
-    /** Runs a task while nothing decodes. Each task here moves one segment, so streams go on meanwhile. */
-    private readonly betweenSteps: <T>(task: () => Promise<T>) => Promise<T>,
+    private readonly betweenSteps: BetweenSteps,
     private readonly fingerprint: () => Promise<Fingerprint>,
   ) {}
 
   holdingsOf(prompt: Prompt): Promise<Holdings> {
-    const { cache } = this;
-    // Shifted cells are approximate, and must not pass for exact ones later.
-    const limit = prompt.mayShift ? prompt.headLength : prompt.tokens.length;
-    return cache.ram.overBudgetDuring(async () => {
-      await this.#storeLive(prompt, limit);
-      const { segments, length } = cache.ram.find(prompt, limit);
-      const checkpointAt = (at: number): Checkpoint | [] =>
-        cache.ram.find(prompt, Math.min(at, limit)).checkpoint ?? [];
-      return {
-        checkpoints: [...new Set([...prompt.boundaries, limit].flatMap(checkpointAt))],
-        segments: segments.map(({ start, tokens, data }, index) => {
-          // A copy, since erasing may shorten the tier's own before it is read.
-          const segment = { start, tokens, data };
-          const end = segments[index + 1]?.start ?? length;
-          // The rest of a segment belongs to another branch or conversation.
-          const isWhole = end === start + tokens.length;
-          const shorten = (): Promise<Segment> => cache.shortened(segment, end, positionAt(prompt, end));
-          return { start, end, read: async () => (isWhole ? segment : this.betweenSteps(shorten)) };
-        }),
-      };
-    });
+    return holdingsOf(this.cache, this.betweenSteps, prompt);
   }
 
-  /** The caller vouches that the tokens before each part are the prompt's. */
-  adopt(prompt: Prompt, { segments, checkpoints }: Omit<SavedKv, "fingerprint">): Promise<void> {
-    const { cache } = this;
-    return cache.ram.overBudgetDuring(async () => {
-      // A segment needs those before it, which may so far be only live.
-      await this.#storeLive(prompt, segments[0]?.start ?? 0);
-      for (const segment of segments) {
-        const { start, tokens } = segment;
-        const end = wholeSpans(prompt, start + commonLength(tokens, prompt.tokens, Infinity, 0, start));
-        // The rest is another chat's text, which must not stay under this one's claim.
-        const shorten = (): Promise<Segment> => cache.shortened(segment, end, positionAt(prompt, end));
-        const own = end < start + tokens.length ? await this.betweenSteps(shorten).catch(() => undefined) : segment;
-        if (own) cache.ram.addSegment(prompt, own);
-      }
-      for (const checkpoint of checkpoints) cache.ram.addCheckpoint(prompt, checkpoint);
-      if (cache.ram.bytes > cache.ram.budget) await this.betweenSteps(() => cache.makeLive(prompt));
-    });
+  /** `whileBusy` is given each wait that is for the engine, and not for a read. */
+  async adopt(prompt: Prompt, parts: Parts, whileBusy = (work: Promise<void>): Promise<void> => work): Promise<void> {
+    const intake = new Intake(this.cache, prompt);
+    let left = parts.length;
+    for await (const part of readAhead(parts)) {
+      left--;
+      if (part) await whileBusy(this.betweenSteps(() => intake.take(part), left > 0));
+    }
   }
 
   async export(prompt: Prompt): Promise<SavedKv> {
-    const [holdings, fingerprint] = await Promise.all([this.holdingsOf(prompt), this.fingerprint()]);
-    const segments = [];
-    for (const { read } of holdings.segments) segments.push(await read());
-    return { fingerprint, segments, checkpoints: holdings.checkpoints };
+    const fingerprint = await this.fingerprint();
+    const { length, segmentAt, checkpoints } = await this.holdingsOf(prompt);
+    const segments: Unread<Segment>[] = [];
+    for (let start = 0; start < length; ) {
+      const segment = segmentAt(start);
+      segments.push(segment);
+      start += segment.tokens.length;
+    }
+    return { fingerprint, segments, checkpoints };
   }
 
   /** Adopts what fits the prompt, and says why if that is not all. */
@@ -74,7 +48,7 @@ export class Transfer {
     const mismatch = describeMismatch(saved.fingerprint, await this.fingerprint());
     if (mismatch) return mismatch;
     if (saved.segments.length === 0) return "Nothing of the conversation was cached when it was saved";
-    const segments: Segment[] = [];
+    const segments: Unread<Segment>[] = [];
     let [common, total] = [0, 0];
     for (const segment of saved.segments) {
       const agreed = segment.start === common ? commonLength(segment.tokens, prompt.tokens, Infinity, 0, common) : 0;
@@ -82,12 +56,18 @@ export class Transfer {
       common += agreed;
       total += segment.tokens.length;
     }
-    await this.adopt(prompt, { segments, checkpoints: saved.checkpoints.filter(({ length }) => length <= common) });
+    const checkpoints = saved.checkpoints.filter(({ length }) => length <= common).toReversed();
+    await this.adopt(prompt, [...segments, ...checkpoints].map(partOf));
     if (common === total) return undefined;
     return `The prompt has changed after ${common} of ${total} tokens, as with other tools or another template`;
   }
+}
 
-  async #storeLive(prompt: Prompt, limit: number): Promise<void> {
-    while (limit > 0 && (await this.betweenSteps(() => this.cache.storeNextOf(prompt, limit))));
-  }
+/** The RAM tier keeps a checkpoint's data, so that gets memory of its own. */
+export function partOf(unread: Unread<Segment> | Unread<Checkpoint>): Piece<Segment | Checkpoint> {
+  const read = async (allocate: Allocate): Promise<Segment | Checkpoint> =>
+    "tokens" in unread
+      ? { start: unread.start, tokens: unread.tokens, data: await unread.read(allocate) }
+      : { length: unread.length, data: await unread.read(allocateFresh) };
+  return { bytes: unread.bytes, read };
 }

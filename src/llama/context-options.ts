@@ -19,6 +19,8 @@ const contextOptions = {
   batchSize: optional(is.integer(1)),
   /** The most rows of logits from one `decode`. Default: one a sequence. */
   maxOutputs: optional(is.integer(1)),
+  /** How many tokens `remove` can take back from recurrent layers, after a run of at most one more. Default 0. */
+  rollback: optional(is.integer(0, 64), 0),
   ...computeOptions,
   /** Makes the context serve `embed` instead of `decode`. */
   embeddings: optional(is.boolean, false),

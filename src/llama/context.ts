@@ -1,9 +1,9 @@
-import { markAsUntransferable } from "node:worker_threads";
-import type { ContextHandle, ContextInfo } from "../../binding/addon";
+import type { ContextHandle, ContextInfo, Layers } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { expectArray, invalid, is, type Options, optional, readOptions } from "../core/checks";
+import { expectArray, is, type Options, optional, readOptions } from "../core/checks";
 import { KvchatError } from "../core/errors";
-import { expectTokens, handleOf } from "./arguments";
+import type { Allocate } from "../core/saved-kv";
+import { expectFixedBytes, expectTokens, handleOf } from "./arguments";
 import { type ContextOptions, readContextOptions } from "./context-options";
 import type { Model } from "./model";
 import type { Sampler } from "./sampler";
@@ -66,7 +66,7 @@ export class Context implements AsyncDisposable {
       .contextCreate(model.handle, parameters, shared)
       .catch((cause) => {
         if (!/failed to allocate/.test(cause.message)) throw cause;
-        const advice = "Lower contextSize, parallel or poolSize";
+        const advice = "Lower contextSize or poolSize";
         throw new KvchatError("OUT_OF_MEMORY", `No memory for a KV pool of ${parameters.size} tokens. ${advice}.`, {
           cause,
         });
@@ -142,8 +142,17 @@ export class Context implements AsyncDisposable {
   /** The sequence's state. With `partial`, only what cannot be rewound: recurrent and sliding layers. */
   async save(sequence: number, options: Options<typeof saveOptions> = {}): Promise<Uint8Array> {
     const { partial } = readOptions(saveOptions, options, "save's options");
-    const state = new Uint8Array(addon().sequenceStateSize(this.handle, sequence, partial));
-    await addon().sequenceSave(this.handle, sequence, partial, state);
+    return this.saveLayers(sequence, partial ? "partial" : "all");
+  }
+
+  /** @internal */
+  async saveLayers(
+    sequence: number,
+    layers: Layers,
+    allocate: Allocate = (bytes) => new Uint8Array(bytes),
+  ): Promise<Uint8Array> {
+    const state = allocate(addon().sequenceStateSize(this.handle, sequence, layers));
+    await addon().sequenceSave(this.handle, sequence, layers, state);
     return state;
   }
 
@@ -153,16 +162,28 @@ export class Context implements AsyncDisposable {
    */
   async restore(sequence: number, state: Uint8Array, options: Options<typeof saveOptions> = {}): Promise<void> {
     const { partial } = readOptions(saveOptions, options, "restore's options");
-    // Another thread reads it, so it must neither shrink nor move.
-    if (!(state instanceof Uint8Array) || (state.buffer as ArrayBuffer).resizable)
-      throw invalid("a Uint8Array of fixed size", "state", state);
-    markAsUntransferable(state.buffer);
-    await addon().sequenceRestore(this.handle, sequence, partial, state);
+    await addon().sequenceRestore(this.handle, sequence, partial ? "partial" : "all", expectFixedBytes(state, "state"));
   }
 
   /** The bytes of state in use, counting shared cells once. */
   usedBytes(): number {
     return addon().contextUsedBytes(this.handle);
+  }
+
+  /**
+   * Says that about this many cells will be in use, which lets their memory come in larger pages.
+   * @internal
+   */
+  expect(cells: number): void {
+    addon().poolExpect(this.handle, cells);
+  }
+
+  /**
+   * On the CPU, a cell takes memory from its first use. This gives back that of the cells that no sequence holds.
+   * @internal
+   */
+  async trim(): Promise<void> {
+    await addon().poolTrim(this.handle);
   }
 
   /** Interrupts a running call, waits for it and frees the cache. */

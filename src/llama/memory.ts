@@ -9,11 +9,15 @@ export function memoryLimit(): number {
   return Math.min(totalmem(), process.constrainedMemory() || Infinity);
 }
 
+/** What this process could take without pushing anything else out. */
+export function freeMemory(): number {
+  // macOS counts its file cache as used, though it gives that up on demand.
+  const free = process.platform === "darwin" ? Infinity : freemem();
+  return Math.min(free, memoryLimit() - process.memoryUsage.rss());
+}
+
 /** Whether a copy of these files fits beside what is in memory already. */
 export async function fitsInMemory(paths: readonly string[]): Promise<boolean> {
   const files = await Promise.all(paths.map((path) => stat(path)));
-  // macOS counts its file cache as used, though it gives that up on demand.
-  const free = process.platform === "darwin" ? Infinity : freemem();
-  const room = Math.min(free, memoryLimit() - process.memoryUsage.rss());
-  return files.reduce((sum, { size }) => sum + size, 0) <= SHARE_FOR_WEIGHTS * room;
+  return files.reduce((sum, { size }) => sum + size, 0) <= SHARE_FOR_WEIGHTS * freeMemory();
 }

@@ -10,6 +10,9 @@ import { Tokenizer } from "./tokenizer";
 export type SamplerSettings = Checked<typeof samplingOptions> &
   Partial<Pick<SamplerParameters, "format" | "genericCalls" | "opening" | "reasoningBudget">>;
 
+/** What decides a draw, once penalties, biases and grammars have had their say. */
+type Drawing = Pick<SamplerParameters, "temperature" | "topK" | "topP" | "minP" | "seed">;
+
 const acceptOptions = { inReply: optional(is.boolean, false) };
 
 /** Dividing by less would overflow, and the choice is the likeliest token anyway. */
@@ -20,15 +23,17 @@ export class Sampler implements Disposable {
   /** @internal */
   readonly handle: SamplerHandle;
   readonly #model: ModelHandle;
+  readonly #drawing: Drawing;
   #disposed = false;
 
   constructor(model: Model, options?: SamplingOptions);
   /** @internal */
-  constructor(model: Model, options: undefined, built: SamplerHandle);
+  constructor(model: Model, options: SamplingOptions, built: SamplerHandle);
   constructor(model: Model, options: SamplingOptions = {}, built?: SamplerHandle) {
     this.#model = handleOf(model, "Model");
     const settings = readOptions(samplingOptions, options, "the sampling options");
-    this.handle = built ?? addon().samplerCreate(this.#model, parametersOf(model, settings));
+    this.#drawing = drawingOf(settings);
+    this.handle = built ?? addon().samplerCreate(this.#model, parametersOf(model, { ...settings, ...this.#drawing }));
   }
 
   /**
@@ -37,10 +42,14 @@ export class Sampler implements Disposable {
    * @internal
    */
   static async from(model: Model, settings: SamplerSettings, formatGrammar?: string): Promise<Sampler> {
-    const parameters = { ...parametersOf(model, settings), ...(formatGrammar && { grammar: formatGrammar }) };
+    const drawing = drawingOf(settings);
+    const parameters = {
+      ...parametersOf(model, { ...settings, ...drawing }),
+      ...(formatGrammar && { grammar: formatGrammar }),
+    };
     const isSlow = parameters.format !== undefined || parameters.grammar !== "" || parameters.dryMultiplier > 0;
     const create = isSlow ? addon().samplerCreateAsync : addon().samplerCreate;
-    return new Sampler(model, undefined, await create(model.handle, parameters));
+    return new Sampler(model, drawing, await create(model.handle, parameters));
   }
 
   /** Shows the penalties tokens that this sampler did not pick. Those `inReply` also advance the grammar. */
@@ -57,6 +66,24 @@ export class Sampler implements Disposable {
     return addon().samplerForcedAfter(this.handle, isText(text, "text"));
   }
 
+  /**
+   * A sampler for a draft model, which has the same luck in its next draws as this one will.
+   * @internal
+   */
+  imitation(model: Model): Sampler {
+    const imitation = new Sampler(model, this.#drawing);
+    addon().samplerAlign(imitation.handle, this.handle);
+    return imitation;
+  }
+
+  /**
+   * How far the last token was ahead of the runner-up, in logits.
+   * @internal
+   */
+  get lead(): number {
+    return addon().samplerLead(this.handle);
+  }
+
   dispose(): void {
     if (!this.#disposed) addon().samplerRelease(this.handle);
     this.#disposed = true;
@@ -67,9 +94,13 @@ export class Sampler implements Disposable {
   }
 }
 
+function drawingOf({ temperature, topK, topP, minP, seed }: SamplerSettings): Drawing {
+  return { temperature, topK, topP, minP, seed: seed ?? Math.floor(Math.random() * MAX_SEED) };
+}
+
 function parametersOf(
   model: Model,
-  { grammar, temperature, seed, dry, xtc, reasoningBudget = -1, opening = "", ...same }: SamplerSettings,
+  { grammar, temperature, dry, xtc, reasoningBudget = -1, opening = "", ...same }: SamplerSettings & Drawing,
 ): SamplerParameters {
   let tokenizer: Tokenizer | undefined;
   const tokenOf = (text: string): number | undefined => {
@@ -81,7 +112,6 @@ function parametersOf(
     ...same,
     grammar: grammar && [...compileGbnf(grammar, tokenOf)].join("\n"),
     temperature: temperature < GREEDY_BELOW ? 0 : temperature,
-    seed: seed ?? Math.floor(Math.random() * MAX_SEED),
     reasoningBudget,
     opening,
     dryMultiplier: dry.multiplier,

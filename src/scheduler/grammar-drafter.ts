@@ -1,6 +1,6 @@
 import type { Tokenizer } from "../llama/tokenizer";
 import type { RunningJob } from "./job";
-import type { Drafter, Guess } from "./speculator";
+import { type Drafter, type Guess, guessOf, type IsWorthMore } from "./speculator";
 
 /** The text is certain, but the model may space it or split it into tokens differently. */
 const PRIOR = 0.9;
@@ -18,8 +18,8 @@ export class GrammarDrafter implements Drafter {
     private readonly otherwise: Drafter,
   ) {}
 
-  guess(running: RunningJob, wanted: (prior: number) => number): ReturnType<Drafter["guess"]> {
-    return this.#forced(running) ?? this.otherwise.guess(running, wanted);
+  guess(running: RunningJob, isWorthMore: IsWorthMore): ReturnType<Drafter["guess"]> {
+    return this.#forced(running) ?? this.otherwise.guess(running, isWorthMore);
   }
 
   purge(): void {
@@ -36,7 +36,7 @@ export class GrammarDrafter implements Drafter {
     const recent = job.contents.tokens.subarray(Math.max(job.promptLength, job.length - RECENT_TOKENS), job.length);
     const text = forcedText((more) => sampler.forcedAfter(more), this.tokenizer.decode(recent));
     if (text === "") return undefined;
-    return { tokens: this.tokenizer.encode(text, { continues: true, parseSpecial: true }), prior: PRIOR };
+    return guessOf(this.tokenizer.encode(text, { continues: true, parseSpecial: true }), PRIOR);
   }
 }
 

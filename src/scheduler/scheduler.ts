@@ -1,3 +1,4 @@
+import { Alarm } from "../core/alarm";
 import { defer, type Pending, settled } from "../core/lifetime";
 import { onAbort } from "../core/signals";
 import type { PrefixCache } from "../kv/prefix-cache";
@@ -7,21 +8,26 @@ import { stretchEnd } from "../prompt/spans";
 import { Admission } from "./admission";
 import type { Job, JobEnd, RunningJob } from "./job";
 import { ALONE, Pacer, SHARED } from "./pacer";
-import type { Speculator } from "./speculator";
+import type { Outcome, Speculator } from "./speculator";
 import { TileSteps } from "./tile-steps";
 import type { Vision } from "./vision";
 
 /** How long background work runs before it gives the process a chance to exit. */
 const BACKGROUND_SLICE_MS = 20;
+/** A run of errands may hold up the streams for a `slice`, if none is more than a `gap` after the last. */
+const ERRANDS_MS = { slice: 40, gap: 8 };
+/** The memory of freed cells goes back to the system once there are this many, and nothing has run for this long. */
+const TRIM = { cells: 256, afterMs: 2000 };
 
 /** One job's part of a step: `count` of its known tokens, and `guessed` more after them. */
-type Share = { readonly running: RunningJob; readonly count: number; guessed: number };
+type Share = { readonly running: RunningJob; readonly count: number; readonly guessed: number };
 
 /** Continuous batching: each step takes a token from every stream and a time-bounded chunk of prefill. */
 export class Scheduler {
   readonly admission: Admission;
   readonly pacer: Pacer = new Pacer();
-  readonly #errands: (() => Promise<void>)[] = [];
+  readonly #errands: { run(): Promise<void>; hasSequel: boolean }[] = [];
+  readonly #trimming = new Alarm(() => this.betweenSteps(() => this.cache.cells.trim()).catch(() => {}));
   readonly #tiles: TileSteps | undefined;
   loop: Pending;
   #inFlight: readonly Share[] = [];
@@ -50,10 +56,10 @@ export class Scheduler {
     }
   }
 
-  /** Runs `task` between two steps, when it has the context to itself. */
-  betweenSteps<T>(task: () => Promise<T> | T): Promise<T> {
+  /** Runs `task` between two steps, when it has the context to itself. With `hasSequel`, another is about to follow. */
+  betweenSteps<T>(task: () => Promise<T> | T, hasSequel: boolean = false): Promise<T> {
     const { promise, resolve, reject } = defer<T>();
-    this.#errands.push(() => Promise.resolve().then(task).then(resolve, reject));
+    this.#errands.push({ run: () => Promise.resolve().then(task).then(resolve, reject), hasSequel });
     this.#wake?.();
     this.loop ??= this.#runLoop();
     return promise;
@@ -77,6 +83,7 @@ export class Scheduler {
     if (this.#inFlight.length > 0) this.context.interrupt();
     this.#wake?.();
     await settled(() => [this.loop]);
+    this.#trimming.clear();
   }
 
   /** The caller has its answer at once; the sequence is tidied after the step in flight. */
@@ -85,47 +92,73 @@ export class Scheduler {
     this.admission.withdraw(job);
     // A step that only streams or works ahead is short, and what it evaluates may still be of use.
     const isWasted = this.#inFlight.every(({ running }) => running.job.ended && running.job.output);
-    if (isWasted && this.#inFlight.some(({ running }) => running.pending > 1)) this.context.interrupt();
+    // A batch of several sequences moves the recurrent states of others about, and must not stop halfway.
+    const isSafe = this.#inFlight.length === 1 || !this.cache.memory.needsCheckpoints;
+    if (isWasted && isSafe && this.#inFlight.some(({ running }) => running.pending > 1)) this.context.interrupt();
   }
 
   async #runLoop(): Promise<void> {
     const { admission } = this;
     // Lets jobs that were submitted together start together.
     await Promise.resolve();
+    this.#trimming.clear();
     while (!admission.isEmpty || this.#errands.length > 0) {
-      for (const errand of this.#errands.splice(0)) await errand();
+      if (this.#errands.length > 0) await this.#runErrands();
       if (admission.isStale) await admission.update();
       const going = admission.active.filter(({ job }) => !job.ended);
       const [atTile] = going.filter((running) => this.#tiles?.isReady(running));
       const shares = this.#shareOut(going.filter(({ nextMedia }) => !nextMedia));
-      if (!atTile && shares.length === 0 && going.length > 0) await this.#sleep();
+      // Every running job waits for an image. One that came while they were being admitted has found nobody to wake.
+      if (!atTile && shares.length === 0 && going.length > 0) await this.#wait(BACKGROUND_SLICE_MS);
       if (shares.length > 0) await this.#step(shares).catch((error) => this.#failStep(shares, error));
       if (atTile && !atTile.job.ended && admission.active.includes(atTile)) await this.#stepTile(atTile);
       if (!admission.hasForeground && !admission.isEmpty) await this.#rest();
     }
     this.loop = undefined;
+    if (this.cache.cells.freedCells >= TRIM.cells) this.#trimming.set(Date.now() + TRIM.afterMs);
   }
 
-  async #step(shares: readonly Share[]): Promise<void> {
-    const startedAt = performance.now();
-    const onlyStreams = shares.every(({ running }) => running.pending === 1 && running.job.output);
+  /** With one errand between two steps, restoring a conversation beside a stream would take a step for each piece. */
+  async #runErrands(): Promise<void> {
+    const until = performance.now() + ERRANDS_MS.slice;
+    do {
+      const errands = this.#errands.splice(0);
+      for (const { run } of errands) await run();
+      if (!errands.some(({ hasSequel }) => hasSequel) || this.admission.isEmpty) return;
+      await this.#wait(ERRANDS_MS.gap);
+    } while (this.#errands.length > 0 && performance.now() < until);
+  }
+
+  async #step(planned: readonly Share[]): Promise<void> {
+    const onlyStreams = planned.every(({ running }) => running.pending === 1 && running.job.output);
     const speculator = onlyStreams ? this.speculator : undefined;
-    if (speculator) for (const share of shares) share.guessed = await speculator.guess(share.running, shares.length);
-    // A job that ended while another's guesses were made has let go of its sampler.
+    const guessingAt = performance.now();
+    const guesses = speculator && (await speculator.guess(planned.map(({ running }) => running)));
+    const shares = planned.map((share, index) => ({ ...share, guessed: guesses?.[index] ?? 0 }));
+    // A job that ended while guesses were made has let go of its sampler.
     if (shares.some(({ running }) => running.job.ended)) return;
 
+    const startedAt = performance.now();
     const result = await this.#decode(shares);
     if (result.status === "full") return this.admission.makeRoom();
     if (result.status === "interrupted")
       return shares.forEach(({ running }) => void this.cache.rollBack(running.sequence));
 
     const elapsed = performance.now() - startedAt;
-    const tokens = shares.reduce((sum, { count }) => sum + count, 0);
-    if (!speculator) this.pacer.record(tokens, elapsed);
-    else if (shares.length === 1) speculator.time(shares[0]?.guessed ?? 0, elapsed);
-    this.#deliver(shares, result, speculator);
+    const outcomes = shares.map((share, index) => ({
+      ...share,
+      confirmed: result.confirmed[index] ?? 0,
+      sampled: result.sampled[index] ?? -1,
+    }));
+    if (speculator) speculator.learn(outcomes, startedAt - guessingAt, elapsed);
+    else
+      this.pacer.record(
+        shares.reduce((sum, { count }) => sum + count, 0),
+        elapsed,
+      );
+    this.#deliver(outcomes);
     for (const { job, sequence } of shares.map(({ running }) => running))
-      if (this.#checkpointsOf(job).includes(sequence.length)) await this.cache.store(sequence);
+      if (this.#checkpointsOf(job).includes(sequence.length)) await this.cache.checkpoint(sequence);
   }
 
   async #stepTile(running: RunningJob): Promise<void> {
@@ -136,13 +169,13 @@ export class Scheduler {
     }
   }
 
-  /** While every running job waits for an image to be encoded. */
-  async #sleep(): Promise<void> {
+  /** Ends early for an errand or a request. A wait that `mayExit` does not hold the process open. */
+  async #wait(milliseconds: number, { mayExit = false } = {}): Promise<void> {
     if (this.#errands.length > 0) return;
     const { promise, resolve } = defer();
     this.#wake = resolve;
-    // A job that came while others were being admitted has found nobody to wake.
-    const timer = setTimeout(resolve, BACKGROUND_SLICE_MS);
+    const timer = setTimeout(resolve, milliseconds);
+    if (mayExit) timer.unref();
     await promise;
     clearTimeout(timer);
   }
@@ -174,26 +207,21 @@ export class Scheduler {
   }
 
   /** Hands each job its tokens, and removes the wrong guesses from its sequence. */
-  #deliver(shares: readonly Share[], result: DecodeResult, speculator: Speculator | undefined): void {
+  #deliver(outcomes: readonly (Share & Outcome)[]): void {
     let rows = 0;
-    for (const [index, { running, count, guessed }] of shares.entries()) {
-      const [confirmed = 0, sampled = -1, firstRow] = [result.confirmed[index], result.sampled[index], rows];
+    for (const { running, count, guessed, confirmed, sampled } of outcomes) {
+      const firstRow = rows;
       if (running.job.output && count === running.pending) rows += guessed + 1;
-      speculator?.learn(running.job, guessed, confirmed, sampled);
       running.advance(count, confirmed, sampled, (row) => this.context.logits(firstRow + row));
-      if (guessed > 0) this.cache.cells.cut(running.sequence, running.sequence.length);
+      if (guessed > 0) this.cache.cells.dropGuesses(running.sequence);
     }
   }
 
-  /** An unreferenced timer: if nothing else holds the process open, it exits here. */
+  /** If nothing but background work holds the process open, it exits here. */
   async #rest(): Promise<void> {
     const isDue = performance.now() - this.#lastRestAt >= BACKGROUND_SLICE_MS;
     if (!isDue || this.admission.isStale || this.#errands.length > 0) return;
-    const { promise, resolve } = defer();
-    const timer = setTimeout(resolve, 2).unref();
-    this.#wake = resolve;
-    await promise;
-    clearTimeout(timer);
+    await this.#wait(2, { mayExit: true });
     this.#lastRestAt = performance.now();
   }
 

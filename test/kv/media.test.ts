@@ -21,7 +21,8 @@ function cellPool(sequences) {
         1,
         held[id].filter((cell) => !within(from, to)(cell)),
       ),
-    save: async (id) => Buffer.from(JSON.stringify(held[id])),
+    saveLayers: async (id) => Buffer.from(JSON.stringify(held[id])),
+    expect() {},
     restore: async (id, data) => held.splice(id, 1, JSON.parse(data)),
   };
 }
@@ -54,7 +55,7 @@ test("media is reused whole, from live cells or the RAM tier, and never for othe
   const tiers = new Set();
   const walk = async (prompts) => {
     const pool = cellPool(4);
-    const cache = new PrefixCache(pool, memoryOf({ memory: "dense" }, pool), 1e9);
+    const cache = new PrefixCache(pool, memoryOf({ memory: "dense" }, pool, 512), 1e9);
     const seen = [];
     for (const spans of prompts) {
       const prompt = { ...joinSpans(spans), headLength: 0, scope: "", boundaries: [] };

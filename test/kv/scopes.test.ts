@@ -4,11 +4,12 @@ import { RunnableLambda } from "@langchain/core/runnables";
 import { expect, test } from "vitest";
 import { Conversation, memoryStore, truncateHead } from "../../src";
 import { ChatKvchat } from "../../src/adapters/langchain";
-import { readSnapshot, writeSnapshot } from "../../src/kv/snapshot-file";
+import { writeSnapshot } from "../../src/kv/snapshot-file";
 import { complete } from "../../src/turn/whole-history/complete";
 import { expectColdEqual, MEMORY_KINDS, short, temporaryFolder, tinyEngine, watchDecodes } from "../support/engines";
 import { words } from "../support/random";
 import { model, serve } from "../support/serve";
+import { readSnapshot } from "../support/snapshots";
 import { templateNamed } from "../support/templates";
 
 const system = words(100, 0);

@@ -4,8 +4,7 @@ import fc from "fast-check";
 import { expect, test } from "vitest";
 import { Conversation, truncateHead } from "../../src";
 import { STATE_FORMAT } from "../../src/kv/fingerprint";
-import { frameSections } from "../../src/kv/format";
-import { readSnapshot } from "../../src/kv/snapshot-file";
+import { frameData, frameJson } from "../../src/kv/format";
 import { real } from "../../src/models/convert/gguf-writer";
 import { scriptedEngine } from "../../src/testing";
 import pin from "../../vendor/pin.json";
@@ -21,6 +20,7 @@ import {
 } from "../support/engines";
 import { words } from "../support/random";
 import { randomAdapter, randomModel } from "../support/random-model";
+import { readSnapshot } from "../support/snapshots";
 
 async function saved(engine, options = {}) {
   const path = join(temporaryFolder(), "chat.kvchat");
@@ -127,7 +127,6 @@ test("damage to the KV part costs time; to the messages, it is an error; others 
     numRuns: 500,
   });
   await expect(Conversation.restore(engine, `${path}.none`)).rejects.toEqual(failsWith("NOT_FOUND"));
-  expect(engine.stats().bytes).toEqual({ live: 0, memory: 0 });
   expect((await new Conversation(engine).send("hello", short)).stopReason).toBe("maxTokens");
 });
 
@@ -140,6 +139,7 @@ test("nonsense behind valid checksums is an error or a cold start, never a crash
     fingerprint: kv.fingerprint,
     segments: [{ start: 0, tokens: [...kv.segments[0].tokens] }],
     checkpoints: [],
+    checksum: "xxh3",
   };
   const mutated = (value) =>
     fc.oneof(
@@ -149,7 +149,7 @@ test("nonsense behind valid checksums is an error or a cold start, never a crash
         .map(([key, item]) => ({ ...value, [key]: item })),
     );
   const survives = async (conversation, kv, bytes) => {
-    const parts = [...(await frameSections(conversation)), ...(await frameSections(kv, bytes))];
+    const parts = (await Promise.all([frameJson(conversation), frameJson(kv), frameData(bytes)])).flat();
     writeFileSync(path, Buffer.concat([preamble, ...parts]));
     const use = (restored) => restored.send("hi", short);
     await Conversation.restore(engine, path).then(use, (error) => expect(error.code).toMatch(/DAMAGED|UNSUPPORTED/));

@@ -80,7 +80,7 @@ async function crowd(options, architecture) {
 test.each(MEMORY_KINDS.filter(([kind]) => kind !== "recurrent"))(
   "a full %s pool (%s) preempts, and the preempted go on exactly",
   async (_kind, architecture) => {
-    const { engine, preempted, draws } = await crowd({}, architecture);
+    const { engine, preempted, draws } = await crowd({ poolSize: 512 }, architecture);
     expect(preempted.size).toBeGreaterThan(0);
     const resumed = draws.filter(({ sampler }) => preempted.has(sampler));
     await expectColdEqual(
@@ -162,7 +162,7 @@ const lasting = (maxTokens) => ({ ...short, maxTokens });
 test.each([undefined, "one", "each"])(
   "a request that fits runs, whatever waits before it (owner: %s)",
   async (owners) => {
-    const engine = await tinyEngine({ contextSize: 4096 });
+    const engine = await tinyEngine({ contextSize: 4096, poolSize: 4096 });
     const chat = (name) => new Conversation(engine, { owner: owners === "each" ? name : owners });
     const watch = watchDecodes();
     const streaming = chat("a").send(words(2200, 1), lasting(1500));

@@ -19,6 +19,17 @@ constexpr int kMaxSize = 256;
 
 enum Source { kQuery, kKey, kValue, kGate, kBeta, kState };
 
+void storeStrip(const Vec (*state)[kMaxSize], int64_t size, float* out) {
+  for (int column = 0; column < kStripColumns; column += 4) {
+    for (int i = 0; i < size; i += kLanes) {
+      Vec four[4];
+      transpose([&](int lane) { return (const float*)(state[column / kLanes] + i + lane) + column % kLanes; },
+                four);
+      for (int n = 0; n < 4; ++n) store(out + (column + n) * size + i, four[n]);
+    }
+  }
+}
+
 void computeStrip(const ggml_tensor* node, int64_t sequence, int64_t head, int firstColumn) {
   const int64_t* shape = node->src[kValue]->ne;
   const int64_t size = shape[0], heads = shape[1], tokens = shape[2], sequences = shape[3];
@@ -27,7 +38,8 @@ void computeStrip(const ggml_tensor* node, int64_t sequence, int64_t head, int f
     return (const float*)((const char*)t->data + head % t->ne[1] * t->nb[1] + token * t->nb[2] +
                           sequence / (sequences / t->ne[3]) * t->nb[3]);
   };
-  // ggml keeps a column's floats together, and the new states after the outputs.
+  // ggml keeps a column's floats together. After the outputs come the latest states, newest first.
+  const int keptStates = ggml_get_op_params_i32(node, 0);
   const int64_t stateOffset = ((sequence * heads + head) * size + firstColumn) * size;
   const float* const before = (const float*)node->src[kState]->data + stateOffset;
   float* const after = (float*)node->data + size * heads * tokens * sequences + stateOffset;
@@ -61,22 +73,16 @@ void computeStrip(const ggml_tensor* node, int64_t sequence, int64_t head, int f
     KVCHAT_UNROLL for (int v = 0; v < kStripVectors; ++v)
         store(out + v * kLanes, mul(output[v], splat(1 / sqrtf(size))));
     key = nextKey;
-  }
-  for (int column = 0; column < kStripColumns; column += 4) {
-    for (int i = 0; i < size; i += kLanes) {
-      Vec four[4];
-      transpose([&](int lane) { return (const float*)(state[column / kLanes] + i + lane) + column % kLanes; },
-                four);
-      for (int n = 0; n < 4; ++n) store(after + (column + n) * size + i, four[n]);
-    }
+    const int64_t tokensBack = tokens - 1 - token;
+    if (tokensBack < keptStates) storeStrip(state, size, after + tokensBack * size * size * heads * sequences);
   }
 }
 
-// A gate for each dimension, and snapshots of earlier states, are left to ggml.
+// A gate for each dimension is left to ggml.
 bool takes(const ggml_tensor* node) {
   const int64_t size = node->src[kValue]->ne[0];
   return node->type == GGML_TYPE_F32 && size % kStripColumns == 0 && size <= kMaxSize &&
-         node->src[kValue]->ne[2] > 0 && node->src[kGate]->ne[0] == 1 && ggml_get_op_params_i32(node, 0) == 1;
+         node->src[kValue]->ne[2] > 0 && node->src[kGate]->ne[0] == 1;
 }
 
 size_t workBytes(const ggml_tensor*, int threads) {

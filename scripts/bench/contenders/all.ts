@@ -15,6 +15,8 @@ export const contenders: Record<string, (setup: Setup) => Promise<Contender>> = 
   kvchat: own({}),
   "kvchat, pauses": own({ pauses: true }),
   "kvchat, no speculation": own({ speculation: false }),
+  "kvchat, 135M draft": own({ speculation: { draftModel: "hf:HuggingFaceTB/SmolLM2-135M-Instruct" } }),
+  "kvchat, snapshot": own({ snapshots: true }),
   "kvchat, shift": own({ shift: true }),
   "kvchat/ai-sdk": async (setup) => (await import("./adapters.js")).aiSdk(setup),
   "kvchat/langchain": async (setup) => (await import("./adapters.js")).langChain(setup),

@@ -6,6 +6,8 @@ export interface Setup {
   contextSize: number;
   /** Conversations live at once; undefined for each contender's default. */
   parallel: number | undefined;
+  /** Leaves the window and the pool to each contender. `contextSize` then only limits the history. */
+  hasDefaultSize?: boolean;
   threads: number;
   /** For what must outlive the process. */
   folder: string | undefined;

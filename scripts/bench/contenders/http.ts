@@ -12,8 +12,9 @@ type Messages = OpenAI.ChatCompletionMessageParam[];
 const TICK_MS = 10;
 
 export function llamaServer(setup: Setup, flags: string[] = [], extraBody: object = {}): Promise<Contender> {
-  const { model, contextSize, parallel, threads, folder, template } = setup;
-  const args = ["-m", model, "-t", String(threads), "-c", String(contextSize * (parallel ?? 1)), ...flags];
+  const { model, contextSize, hasDefaultSize, parallel, threads, folder, template } = setup;
+  const args = ["-m", model, "-t", String(threads), ...flags];
+  if (!hasDefaultSize) args.push("-c", String(contextSize * (parallel ?? 1)));
   if (parallel) args.push("-np", String(parallel), "-kvu");
   if (folder) args.push("--slot-save-path", folder);
   if (template) args.push("--chat-template-file", template);

@@ -1,4 +1,4 @@
-import { readFileSync } from "node:fs";
+import { readFileSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { Conversation, type EngineOptions, fileStore, type LocalEngine, loadEngine, tool, truncateHead } from "kvchat";
@@ -7,12 +7,12 @@ import { type Chat, type Contender, LOOKUP, type Setup, Stopwatch } from "./cont
 const LONGEST_PAUSE_MS = 5000;
 
 export function openEngine(
-  { model, contextSize, parallel, threads, folder, template }: Setup,
+  { model, contextSize, hasDefaultSize, parallel, threads, folder, template }: Setup,
   options: EngineOptions = {},
 ): Promise<LocalEngine> {
   const chatTemplate = template && readFileSync(template, "utf8");
   return loadEngine(model, {
-    contextSize,
+    contextSize: hasDefaultSize ? undefined : contextSize,
     parallel,
     threads,
     chatTemplate,
@@ -21,9 +21,12 @@ export function openEngine(
   });
 }
 
-export async function kvchat(setup: Setup, { pauses = false, shift = false, speculation = true }): Promise<Contender> {
-  const engine = await openEngine(setup, { speculation });
-  const location = setup.folder && { store: fileStore(join(setup.folder, "chats")), id: "chat" };
+type Variant = { pauses?: boolean; shift?: boolean; snapshots?: boolean } & Pick<EngineOptions, "speculation">;
+
+export async function kvchat(setup: Setup, { pauses, shift, snapshots, speculation }: Variant): Promise<Contender> {
+  const engine = await openEngine(setup, { speculation, ...(snapshots && { cache: {} }) });
+  const snapshot = join(setup.folder ?? "", "chat.kvchat");
+  const location = setup.folder && !snapshots && { store: fileStore(join(setup.folder, "chats")), id: "chat" };
   let written = 0;
   const wrap = (chat: Conversation): Chat => ({
     async send(text, request) {
@@ -35,6 +38,7 @@ export async function kvchat(setup: Setup, { pauses = false, shift = false, spec
     },
     prefill: (draft) => chat.prefill(draft),
     async persist() {
+      if (snapshots) return chat.save(snapshot).then(() => statSync(snapshot).size);
       await engine.idle();
       const before = written;
       written = engine.stats().blobs!.writtenBytes + JSON.stringify(chat).length;
@@ -63,7 +67,8 @@ export async function kvchat(setup: Setup, { pauses = false, shift = false, spec
         location ? await Conversation.create(engine, { ...location, ...options }) : new Conversation(engine, options),
       );
     },
-    resume: async () => wrap(await Conversation.open(engine, location as Exclude<typeof location, "" | undefined>)),
+    resume: async () =>
+      wrap(await (location ? Conversation.open(engine, location) : Conversation.restore(engine, snapshot))),
     // Once the engine is idle, the rest of the pause would change nothing.
     ...(pauses && {
       pause: () =>

@@ -116,20 +116,20 @@ export async function idle(): Promise<string> {
 export async function snapshot({ model, threads, runs }: Plan): Promise<string> {
   const folder = scratchFolder();
   const [path, plain] = [join(folder, "chat.kvchat"), join(folder, "plain")];
-  const rows = await repeated(runs, async () => {
-    const [saver, loader] = [await loadEngine(model, { threads }), await loadEngine(model, { threads })];
-    for (const engine of [saver, loader]) await new Conversation(engine).save(path);
-    const chat = new Conversation(saver, { system: words(1980, 0) });
-    await chat.send("Hello", { maxTokens: 8 });
-    await saver.idle();
+  const [saver, loader] = [await loadEngine(model, { threads }), await loadEngine(model, { threads })];
+  const chat = new Conversation(saver, { system: words(1980, 0) });
+  await chat.send("Hello", { maxTokens: 8 });
+  await saver.idle();
+  // The first round hashes the model, and leaves files for the others to replace.
+  const [, ...rows] = await repeated(runs + 1, async () => {
     const saving = await observe(() => chat.save(path));
     const bytes = await readFile(path);
     const writing = await observe(() => writeFile(plain, bytes, { flush: true }));
     const restoring = await observe(() => Conversation.restore(loader, path));
     const reading = await observe(() => readFile(plain));
-    await Promise.all([saver.dispose(), loader.dispose()]);
     return [saving, writing, restoring, reading];
   });
+  await Promise.all([saver.dispose(), loader.dispose()]);
   const labels = ["`save`", "`writeFile` with fsync", "`restore`", "`readFile`"];
   const cells = labels.map((label, index) => [
     label,

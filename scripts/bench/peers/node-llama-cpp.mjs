@@ -4,13 +4,13 @@ import { join } from "node:path";
 import { getLlama, InputLookupTokenPredictor, LlamaChat, LlamaChatSession, QwenChatWrapper } from "node-llama-cpp";
 
 export async function nodeLlamaCpp(
-  { model, contextSize, parallel = 1, threads, folder, template },
+  { model, contextSize, hasDefaultSize, parallel = 1, threads, folder, template },
   { Stopwatch, LOOKUP },
   { predicts = false } = {},
 ) {
   const llama = await getLlama({ gpu: false, build: "never", maxThreads: threads, logLevel: "error" });
   const context = await (await llama.loadModel({ modelPath: model })).createContext({
-    contextSize,
+    contextSize: hasDefaultSize ? "auto" : contextSize,
     sequences: parallel,
     threads,
   });

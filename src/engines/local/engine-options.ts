@@ -23,11 +23,11 @@ const cacheOptions = {
 export interface CacheOptions extends Options<typeof cacheOptions> {}
 
 export const engineOptions = {
-  /** One conversation's window, in tokens. Default: 4096, or what the model was trained on if less. */
+  /** One conversation's window, in tokens. Default: the model's own, up to 32,768, as far as the memory allows. */
   contextSize: optional(is.integer(8)),
   /** How many conversations are live in the KV pool, and so can run, at once. Default 4. */
-  parallel: optional(is.integer(1, MAX_PARALLEL)),
-  /** The tokens that live conversations share. Default: a window for each of `parallel` if that is given, else one. */
+  parallel: optional(is.integer(1, MAX_PARALLEL), 4),
+  /** The tokens that live conversations share. Default: a window for each of `parallel`, as far as the memory allows. */
   poolSize: optional(is.integer(8)),
   /** How many more turns may wait; further ones fail with `QUEUE_FULL`. Default 1024. */
   maxQueue: optional(is.integer(0), 1024),

@@ -1,27 +1,29 @@
-import { type Checked, expectInteger, readOptions } from "../../core/checks";
-import { KvchatError, throwIfAborted } from "../../core/errors";
+import { type Checked, readOptions } from "../../core/checks";
+import { hasCode, KvchatError, throwIfAborted } from "../../core/errors";
 import { SPARE_SEQUENCES } from "../../kv/cells";
 import { fingerprinter } from "../../kv/fingerprint";
-import { memoryOf } from "../../kv/memory";
-import { SEGMENT_TOKENS } from "../../kv/prefix-cache";
+import { MAX_SEGMENT_TOKENS, memoryOf } from "../../kv/memory";
 import { ChatTemplate } from "../../llama/chat-template";
 import { Context } from "../../llama/context";
 import type { ContextOptions } from "../../llama/context-options";
 import { usesGpu } from "../../llama/devices";
 import type { Model, ModelOptions } from "../../llama/model";
 import { requireGguf } from "../../llama/model-file";
+import { cellBytes, hostBytes, poolNeeds } from "../../llama/pool-size";
 import { MAX_TILE_CELLS, Projector } from "../../llama/projector";
 import { openModel, resolveProjector } from "../../models/resolve";
 import { HistoryDrafter } from "../../scheduler/history-drafter";
 import { ModelDrafter } from "../../scheduler/model-drafter";
-import { type Drafter, MAX_GUESSES } from "../../scheduler/speculator";
+import { MAX_GUESSES } from "../../scheduler/speculator";
 import { Vision } from "../../scheduler/vision";
 import { type EngineOptions, engineOptions } from "./engine-options";
 import { LocalEngine } from "./local-engine";
+import { type PoolPlan, planPools, WINDOW } from "./pool-plan";
 
 type Settings = Checked<typeof engineOptions>;
 
-const DEFAULT_CONTEXT_SIZE = 4096;
+/** Recurrent layers keep a copy of their whole state for each guess that they may have to take back. */
+const RECURRENT_GUESSES = 3;
 
 /**
  * Loads a GGUF file, or `hf:owner/repo[:quant]` from Hugging Face.
@@ -49,14 +51,14 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
   try {
     const projector = settings.projector ?? (await resolveProjector(source, { onProgress, signal }));
     if (projector) await requireGguf(projector);
-    const fitFor = contextFor(settings, settings.contextSize ?? DEFAULT_CONTEXT_SIZE, projector);
+    const contextOf = (poolSize: number): ContextOptions => contextFor(settings, poolSize, projector);
+    // On a GPU, layers come before a pool that nobody has asked for.
+    const fitFor = contextOf(settings.poolSize ?? settings.contextSize ?? WINDOW.usual);
     const model = await load(source, { gpuLayers, adapters, fitFor });
     const fingerprint = await fingerprinter(model, kvType, projector || undefined);
     const template = await ChatTemplate.load(model, settings.chatTemplate);
-    const trained = model.info.trainedContextSize;
-    const { contextSize = Math.min(DEFAULT_CONTEXT_SIZE, trained) } = settings;
-    expectInteger(contextSize, "contextSize", 8, trained);
-    const context = await Context.create(model, contextFor(settings, contextSize, projector));
+    const draft = draftSource === undefined ? undefined : await load(draftSource, {});
+    const { context, plan } = await createPool(model, planPools(model, settings, contextOf), contextOf);
     loaded.push(context);
     const vision = projector
       ? new Vision(() => Projector.load(projector, context, usesGpu(gpu, gpuLayers)))
@@ -65,19 +67,18 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
     // One that was found unasked is not loaded until an image comes.
     if (settings.projector) await vision?.projector;
 
-    const memory = memoryOf(model.info, context);
-    const rewinds = memory.takesBackGuesses;
-    if (draftSource !== undefined && !rewinds)
-      throw new KvchatError("UNSUPPORTED", "A model with recurrent layers cannot use a draft model");
-    let drafter: Drafter | undefined = speculation === true && rewinds ? new HistoryDrafter() : undefined;
-    if (draftSource !== undefined)
-      drafter = await ModelDrafter.create(await load(draftSource, { fitFor }), model, context);
+    const memory = memoryOf(model.info, context, cellBytes(model, kvType));
+    if (draft && memory.maxGuesses === 0)
+      throw new KvchatError("UNSUPPORTED", "This model's recurrent layers cannot take back a draft model's guesses");
+    const byModel = draft && (await ModelDrafter.create(draft, model, context));
+    const drafter = speculation && memory.maxGuesses > 0 ? new HistoryDrafter(byModel) : undefined;
     if (drafter) loaded.push(drafter);
 
     const blobs = store && { store, fingerprint: await fingerprint() };
     throwIfAborted(signal, "Loading the model");
     const parts = { model, context, memory, template, drafter, vision, blobs, fingerprint };
-    const engine = new LocalEngine({ ...parts, contextSize, maxQueue, memoryBytes });
+    const poolBytes = hostBytes(poolNeeds(model, contextOf(plan.poolSize)));
+    const engine = new LocalEngine({ ...parts, ...plan, poolBytes, maxQueue, memoryBytes });
     await engine.probeTemplate();
     return engine;
   } catch (error) {
@@ -86,13 +87,30 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
   }
 }
 
+async function createPool(
+  model: Model,
+  plans: readonly PoolPlan[],
+  contextOf: (poolSize: number) => ContextOptions,
+): Promise<{ context: Context; plan: PoolPlan }> {
+  let refusal: unknown;
+  for (const plan of plans) {
+    try {
+      return { plan, context: await Context.create(model, contextOf(plan.poolSize)) };
+    } catch (error) {
+      if (!hasCode(error, "OUT_OF_MEMORY")) throw error;
+      refusal = error;
+    }
+  }
+  throw refusal;
+}
+
 function contextFor(
-  { parallel, poolSize, threads, kvType }: Settings,
-  contextSize: number,
+  { parallel, speculation, threads, kvType }: Settings,
+  poolSize: number,
   projector?: string | false,
 ): ContextOptions {
-  const sequences = (parallel ?? 4) + SPARE_SEQUENCES;
-  const size = expectInteger(poolSize ?? contextSize * (parallel ?? 1), "poolSize", contextSize) + SEGMENT_TOKENS;
+  const [size, sequences] = [poolSize + MAX_SEGMENT_TOKENS, parallel + SPARE_SEQUENCES];
   const batchSize = projector ? Math.min(size, MAX_TILE_CELLS) : undefined;
-  return { size, sequences, batchSize, maxOutputs: sequences + MAX_GUESSES, threads, kvType };
+  const rollback = speculation ? RECURRENT_GUESSES : 0;
+  return { size, sequences, batchSize, maxOutputs: sequences + MAX_GUESSES, rollback, threads, kvType };
 }

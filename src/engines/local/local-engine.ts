@@ -35,7 +35,7 @@ import { Scheduler } from "../../scheduler/scheduler";
 import { type Drafter, Speculator } from "../../scheduler/speculator";
 import type { Vision } from "../../scheduler/vision";
 import { BaseEngine } from "../base-engine";
-import { shareCommonBudget } from "./common-budget";
+import { notePromise, shareCommonBudget } from "./common-budget";
 import { type GenerationParts, generateLocally } from "./local-generation";
 import { type CompleteOptions, completeText, type RawGenerate, type TextCompletion } from "./raw-completion";
 import { Samplers } from "./samplers";
@@ -56,6 +56,9 @@ export interface EngineParts {
   blobs: { store: BlobStore; fingerprint: Fingerprint } | undefined;
   fingerprint(): Promise<Fingerprint>;
   contextSize: number;
+  poolSize: number;
+  /** What the pool takes of the CPU's memory when it is full. */
+  poolBytes: number;
   maxQueue: number;
   /** Undefined for a share of the common budget. */
   memoryBytes: number | undefined;
@@ -79,6 +82,8 @@ export class LocalEngine extends BaseEngine implements Engine {
   readonly model: Model;
   readonly tokenizer: Tokenizer;
   readonly snapshots: Snapshots;
+  /** The tokens that live conversations share. */
+  readonly poolSize: number;
   /** Whether it has a projector, and so takes images. */
   readonly takesImages: boolean;
   /** @internal */
@@ -100,6 +105,7 @@ export class LocalEngine extends BaseEngine implements Engine {
     super(contextSize, cache.capacity);
     this.#parts = parts;
     this.model = model;
+    this.poolSize = parts.poolSize;
     this.takesImages = vision !== undefined;
     this.tokenizer = new Tokenizer(model);
     this.#builder = new PromptBuilder(parts.template, new TokenText(this.tokenizer), vision?.spansOf.bind(vision));
@@ -109,10 +115,10 @@ export class LocalEngine extends BaseEngine implements Engine {
     this.#scheduler = new Scheduler(
       context,
       this.#cache,
-      drafter && new Speculator(new GrammarDrafter(this.tokenizer, drafter)),
+      drafter && new Speculator(new GrammarDrafter(this.tokenizer, drafter), parts.memory),
       vision,
     );
-    const transfer = new Transfer(this.#cache, (task) => this.#scheduler.betweenSteps(task), parts.fingerprint);
+    const transfer = new Transfer(this.#cache, this.#scheduler.betweenSteps.bind(this.#scheduler), parts.fingerprint);
     const build = this.#build.bind(this);
     this.blobs = blobs && new BlobTier(blobs.store, blobs.fingerprint, transfer);
     this.snapshots = {
@@ -120,9 +126,15 @@ export class LocalEngine extends BaseEngine implements Engine {
       import: async (request, saved) => transfer.import((await build(request)).prompt, saved),
     };
     enginesWithKv.add(this);
+    notePromise(this);
     if (parts.memoryBytes === undefined) shareCommonBudget(cache.ram, this.disposal);
     const { renderer } = this.#builder;
     this.#generation = { samplers: new Samplers(model), renderer, contextSize, build, run: this.#run.bind(this) };
+  }
+
+  /** @internal */
+  get promisedBytes(): number {
+    return this.disposal.aborted ? 0 : this.#parts.poolBytes;
   }
 
   /**

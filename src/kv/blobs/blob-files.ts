@@ -2,15 +2,19 @@ import { isVoid } from "../../core/claims";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
 import { isWholeHistory } from "../../core/engine";
-import type { Fingerprint, SavedKv } from "../../core/saved-kv";
+import type { Allocate, Checkpoint, Fingerprint, Piece, Segment, Unread } from "../../core/saved-kv";
 import type { Prompt } from "../../prompt/prompt";
-import { frameKv, frameSections, readKv, SectionReader } from "../format";
-import type { Holdings } from "../transfer";
+import { frameData, frameIndex, frameJson, readKv, SectionReader } from "../format";
+import type { Holdings } from "../holdings";
+import { allocateFresh, readAhead } from "../read-ahead";
+import { type Parts, partOf } from "../transfer";
 import type { BlobInfo, BlobStore } from "./blob-store";
 import { Budget } from "./budget";
-import { type BlobStats, countFailure } from "./deadlines";
+import { type BlobStats, countFailure, type OffTheClock } from "./deadlines";
 import { isLink, link, unlinkEmpty } from "./links";
-import { BlobNames, deleteBlobs, folderOf, noteKey, portionOf, untagged } from "./names";
+import { type BlobName, BlobNames, chooseBlobs, deleteBlobs, folderOf, noteKey, portionOf } from "./names";
+
+type Part = Unread<Segment> | Unread<Checkpoint>;
 
 /** Reads and writes one model's segments, checkpoints and notes as blobs. */
 export class BlobFiles {
@@ -27,42 +31,38 @@ export class BlobFiles {
   }
 
   /** What the store has of the prompt past its first `held` tokens. */
-  async read(home: Home, prompt: Prompt, held: number, signal: AbortSignal): Promise<Omit<SavedKv, "fingerprint">> {
+  async find(home: Home, prompt: Prompt, held: number, signal: AbortSignal): Promise<Parts> {
     const names = new BlobNames(this.#model, prompt, home);
     const previous = folderOf({ ...home, cacheKey: home.previousCacheKey ?? home.cacheKey });
-    const keys = names.choose(await this.#list([names.headFolder, names.ownFolder, previous], signal), held);
-    const found = await Promise.all(keys.map((key) => this.#get(key, readKv, signal)));
-    const kvs = found.filter((kv) => kv !== undefined);
-    return { segments: kvs.flatMap((kv) => kv.segments), checkpoints: kvs.flatMap((kv) => kv.checkpoints) };
+    const found = await names.entering(await this.#list([names.headFolder, names.ownFolder, previous], signal));
+    return chooseBlobs(found, held).map(({ key, bytes, start, end }) => ({
+      bytes,
+      // The RAM tier keeps a checkpoint's data, so that gets memory of its own.
+      read: (allocate) => this.#get(key, readPart, signal, start < end ? allocate : undefined),
+    }));
   }
 
   /** Writes what the store lacks, and deletes blobs that the conversation has moved on from. */
-  async write(home: Home, prompt: Prompt, { segments, checkpoints }: Holdings, signal: AbortSignal): Promise<void> {
+  async write(home: Home, prompt: Prompt, holdings: Holdings, signal: AbortSignal, onPut: OffTheClock): Promise<void> {
     const names = new BlobNames(this.#model, prompt, home);
     const listed = await this.#list([names.headFolder, names.ownFolder], signal);
     const portion = portionOf(home);
     const headFolder = names.headFolder === names.ownFolder ? undefined : names.headFolder;
     await this.#link(home, { headFolder, listed }, signal);
-    const others = new Map(listed.filter((blob) => !isLink(blob)).map((blob) => [untagged(blob.key), blob]));
-    let bytes = 0;
-    const put = async (key: string, read: () => Promise<Partial<SavedKv>>): Promise<void> => {
-      bytes += others.get(key)?.bytes ?? 0;
-      if (others.delete(key) || bytes > this.store.maxBytes) return;
-      const parts = await frameKv({ fingerprint: this.fingerprint, segments: [], checkpoints: [], ...(await read()) });
-      bytes += sizeOf(parts);
-      if (bytes <= this.store.maxBytes)
-        await this.#put(home, key.startsWith(portion.folder) ? key + portion.tag : key, parts, signal);
-    };
-    for (const { start, end, read } of segments)
-      await put(names.keyOf(start, end), async () => ({ segments: [await read()] }));
-    for (const each of checkpoints)
-      await put(names.keyOf(each.length, each.length), async () => ({ checkpoints: [each] }));
+    const { present, missing } = divide(holdings, await names.entering(listed), this.store.maxBytes);
+    for await (const { start, end, parts } of readAhead(missing.map((part) => this.#framed(part)))) {
+      const key = names.keyOf(start, end);
+      await this.#put(home, key.startsWith(portion.folder) ? key + portion.tag : key, parts, signal);
+      await onPut();
+    }
 
     if (isVoid(home.claim)) return;
-    const unused = [...others.values()].filter(({ key }) => key.startsWith(names.ownFolder));
-    const reach = segments.at(-1)?.end ?? 0;
+    const unused = listed.filter(
+      (blob) => !isLink(blob) && !present.has(blob.key) && blob.key.startsWith(names.ownFolder),
+    );
+    const reach = holdings.length;
     // Blobs past our end may be a later turn's, from another process.
-    const leftBehind = (): BlobInfo[] => unused.filter(({ key }) => (names.parse(key)?.start ?? reach) < reach);
+    const leftBehind = (): BlobInfo[] => unused.filter((blob) => (names.parse(blob)?.start ?? reach) < reach);
     const stale = isWholeHistory(home) ? this.#budget.crowdedOut(unused, names) : leftBehind();
     await deleteBlobs(this.store, stale, signal);
     const gone = new Set(stale);
@@ -81,7 +81,25 @@ export class BlobFiles {
   async writeNote(home: Home, name: string, note: unknown, signal: AbortSignal): Promise<void> {
     if (home.claim?.holders.length)
       await this.#link(home, { listed: await this.#list([folderOf(home)], signal) }, signal);
-    await this.#put(home, noteKey(folderOf(home), this.#model, name), await frameSections(note), signal);
+    await this.#put(home, noteKey(folderOf(home), this.#model, name), await frameJson(note), signal);
+  }
+
+  /** One segment or checkpoint, as a whole blob. */
+  #framed(part: Part): Piece<{ start: number; end: number; parts: Uint8Array[] }> {
+    const isSegment = "tokens" in part;
+    const kv = {
+      fingerprint: this.fingerprint,
+      segments: isSegment ? [part] : [],
+      checkpoints: isSegment ? [] : [part],
+    };
+    const [start, end] = isSegment ? [part.start, part.start + part.tokens.length] : [part.length, part.length];
+    return {
+      bytes: part.bytes,
+      read: async (allocate) => {
+        const data = await part.read(this.store.letsGoOfParts ? allocate : allocateFresh);
+        return { start, end, parts: [...(await frameIndex(kv)), ...(await frameData(data))] };
+      },
+    };
   }
 
   async #link(home: Home, found: { headFolder?: string; listed: BlobInfo[] }, signal: AbortSignal): Promise<void> {
@@ -94,10 +112,15 @@ export class BlobFiles {
   }
 
   /** Undefined if the blob is missing or damaged. A damaged one is deleted, so that it is written again. */
-  async #get<T>(key: string, parse: (from: SectionReader) => Promise<T>, signal: AbortSignal): Promise<T | undefined> {
-    const bytes = await this.store.get(key, signal).catch((error) => {
+  async #get<T>(
+    key: string,
+    parse: (from: SectionReader) => Promise<T>,
+    signal: AbortSignal,
+    allocate?: Allocate,
+  ): Promise<T | undefined> {
+    const bytes = await this.store.get(key, signal, allocate).catch((error) => {
       // A note is asked for without knowing that it exists, whereas a segment was listed.
-      if (parse === readKv && !signal.aborted) countFailure(this.counts, error);
+      if (parse === readPart && !signal.aborted) countFailure(this.counts, error);
     });
     if (bytes === undefined) return undefined;
     this.counts.readBytes += bytes.length;
@@ -113,6 +136,39 @@ export class BlobFiles {
     this.counts.writtenBytes += sizeOf(parts);
     this.#budget.spend(sizeOf(parts));
   }
+}
+
+/** Which of the `found` blobs serve a prompt, and what they lack of its holdings, as far as `maxBytes` goes. */
+function divide(
+  holdings: Holdings,
+  found: readonly BlobName[],
+  maxBytes: number,
+): { present: Set<string>; missing: Part[] } {
+  const [present, missing] = [new Set<string>(), [] as Part[]];
+  let bytes = 0;
+  const use = (blob: BlobName | undefined, part: Part): void => {
+    bytes += (blob ?? part).bytes;
+    if (blob) present.add(blob.key);
+    else if (bytes <= maxBytes) missing.push(part);
+  };
+  for (let at = 0; at < holdings.length; ) {
+    const blob = found.find(({ fits, start, end }) => fits && start <= at && at < end);
+    const segment = holdings.segmentAt(at);
+    use(blob, segment);
+    at = blob?.end ?? at + segment.tokens.length;
+  }
+  for (const each of holdings.checkpoints)
+    use(
+      found.find(({ start, end }) => start === end && end === each.length),
+      each,
+    );
+  return { present, missing };
+}
+
+async function readPart(reader: SectionReader): Promise<Segment | Checkpoint | undefined> {
+  const { segments, checkpoints } = await readKv(reader);
+  const [unread] = [...segments, ...checkpoints];
+  return unread && partOf(unread).read(allocateFresh);
 }
 
 function sizeOf(parts: readonly Uint8Array[]): number {

@@ -1,3 +1,5 @@
+import type { Allocate } from "../../core/saved-kv";
+
 export interface BlobInfo {
   key: string;
   bytes: number;
@@ -11,8 +13,11 @@ export interface BlobStore {
   readonly maxBytes: number;
   /** One folder's blobs, or all. It may stop once it has `enough`. */
   list(folder: string | undefined, signal: AbortSignal, enough?: number): Promise<BlobInfo[]>;
-  get(key: string, signal: AbortSignal): Promise<Uint8Array>;
+  /** It may read into room from `allocate`, which spares memory. */
+  get(key: string, signal: AbortSignal, allocate?: Allocate): Promise<Uint8Array>;
   /** Readers must see the whole blob or none of it. */
   put(key: string, parts: readonly Uint8Array[], signal: AbortSignal): Promise<void>;
+  /** True if `put` keeps no hold of `parts` once it is done, so that their memory can serve again. */
+  readonly letsGoOfParts?: boolean;
   delete(keys: readonly string[], signal: AbortSignal): Promise<void>;
 }

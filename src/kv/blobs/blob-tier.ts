@@ -11,21 +11,20 @@ import type { Prompt } from "../../prompt/prompt";
 import type { Transfer } from "../transfer";
 import { BlobFiles } from "./blob-files";
 import type { BlobStore } from "./blob-store";
-import { type BlobStats, Deadlines } from "./deadlines";
+import { type BlobStats, Deadlines, type OffTheClock } from "./deadlines";
 import { eraseHolder, expirePortions } from "./links";
 import { folderOf } from "./names";
 
-const WRITE_TIMEOUT_MS = 30_000;
-const READ_TIMEOUT_MS = { min: 250, max: 30_000, note: 1000 };
+const READ_TIMEOUT_MS = { min: 250, note: 1000 };
 const CLOSE_TIMEOUT_MS = 5000;
 /** Erasing has no limit as a whole, since an owner may have any number of blobs. */
 const ERASING_CALL_TIMEOUT_MS = 5000;
 const SWEEP_DELAY_MS = { first: 250, afterFailure: 60_000 };
 const MAX_PENDING_WRITES = 256;
-/** Each holds a whole conversation's KV state in memory. */
+/** Each has a few segments in memory. */
 const CONCURRENT_READS = 4;
 
-type Write = { claim: Claim | undefined; run(signal: AbortSignal): Promise<void> };
+type Write = { claim: Claim | undefined; run(signal: AbortSignal, offTheClock: OffTheClock): Promise<void> };
 
 /** The tier on disk or S3: read before a turn, and written after it. A slow or dead store costs time, never a turn. */
 export class BlobTier implements Blobs {
@@ -59,20 +58,18 @@ export class BlobTier implements Blobs {
   /** Brings what the store has past `held` tokens into the cache, unless that takes over `patience` milliseconds. */
   async load(home: Home, prompt: Prompt, held: number, patience: number, signal?: AbortSignal): Promise<void> {
     if (home.cacheKey === undefined) return;
-    const timeout = Math.min(READ_TIMEOUT_MS.max, Math.max(READ_TIMEOUT_MS.min, patience));
+    const timeout = Math.max(READ_TIMEOUT_MS.min, patience);
     const lane = this.#reads.reduce((a, b) => (b.size < a.size ? b : a));
-    const read = async (): Promise<void> => {
-      const found = await this.#deadlines.read(timeout, (own) => this.#files.read(home, prompt, held, own), signal);
-      if (found) await this.transfer.adopt(prompt, found);
-    };
-    await untilAborted(signal, () => lane.run(read)).catch(() => {});
+    const read = async (own: AbortSignal, offTheClock: OffTheClock): Promise<void> =>
+      this.transfer.adopt(prompt, await this.#files.find(home, prompt, held, own), offTheClock);
+    await untilAborted(signal, () => lane.run(() => this.#deadlines.read(timeout, read, signal))).catch(() => {});
   }
 
   store({ owner, scope, isSealed, claim, cacheKey, previousCacheKey }: Home, prompt: Prompt): void {
     const home = { owner, scope, isSealed, claim, cacheKey, previousCacheKey };
     // Chats that share a folder must not displace each other's writes.
-    this.#enqueue(home, isWholeHistory(home) ? prompt : folderOf(home), async (signal) => {
-      await this.#files.write(home, prompt, await this.transfer.holdingsOf(prompt), signal);
+    this.#enqueue(home, isWholeHistory(home) ? prompt : folderOf(home), async (signal, offTheClock) => {
+      await this.#files.write(home, prompt, await this.transfer.holdingsOf(prompt), signal, offTheClock);
     });
   }
 
@@ -127,7 +124,7 @@ export class BlobTier implements Blobs {
     this.#pending.delete(key);
     if (latest === undefined || isVoid(latest.claim)) return;
     // A failure is counted, and the conversation's next write makes up for it.
-    const done = this.#deadlines.within(WRITE_TIMEOUT_MS, latest.run).catch(() => {});
+    const done = this.#deadlines.within(Infinity, latest.run).catch(() => {});
     this.#current = { claim: latest.claim, done };
     await done;
     this.#current = undefined;

@@ -25,7 +25,7 @@ export class Budget {
     const room = { ...OTHER_CHATS, bytes: this.store.maxBytes * OTHER_CHATS.share };
     const stale: BlobInfo[] = [];
     for (const blob of unused.toSorted((a, b) => b.modifiedAt - a.modifiedAt)) {
-      const name = names.parse(blob.key);
+      const name = names.parse(blob);
       const kind = isNote(blob) ? "note" : name && name.start === name.end ? "checkpoint" : "segment";
       if ((kind === "checkpoint" && name?.fits) || --room[kind] < 0 || blob.bytes > room.bytes) stale.push(blob);
       else room.bytes -= blob.bytes;

@@ -14,6 +14,8 @@ export interface BlobStats {
 /** After this many failures in a row, turns stop waiting for the store for `PAUSE_MS`. */
 const FAILURES_WHEN_DEAD = 3;
 const PAUSE_MS = 5000;
+/** Moving gigabytes may take minutes, but no one piece takes this long. */
+const MAX_SILENCE_MS = 30_000;
 
 /** Bounds each wait for a blob store, whether or not the store heeds its signal, and counts what is lost. */
 export class Deadlines {
@@ -40,10 +42,23 @@ export class Deadlines {
 
   async bound<T>(milliseconds: number, work: Work<T>, callers?: AbortSignal): Promise<T> {
     const { controller, release } = following(callers);
-    const giveUp = (): void => controller.abort(new Error(`no answer within ${Math.round(milliseconds)} ms`));
-    const timer = setTimeout(giveUp, milliseconds);
+    let [left, since] = [milliseconds, 0];
+    let timer: NodeJS.Timeout | undefined;
+    const startClock = (): void => {
+      const wait = Math.min(left, MAX_SILENCE_MS);
+      const giveUp = (): void => controller.abort(new Error(`no answer within ${Math.round(wait)} ms`));
+      [since, timer] = [performance.now(), setTimeout(giveUp, wait)];
+    };
+    const offTheClock: OffTheClock = async (other) => {
+      clearTimeout(timer);
+      left -= performance.now() - since;
+      await other;
+      controller.signal.throwIfAborted();
+      startClock();
+    };
+    startClock();
     try {
-      return await untilAborted(controller.signal, () => work(controller.signal));
+      return await untilAborted(controller.signal, () => work(controller.signal, offTheClock));
     } finally {
       clearTimeout(timer);
       release();
@@ -90,4 +105,7 @@ export function countFailure(stats: BlobStats, error: Error): void {
   Object.assign(stats, { failures: stats.failures + 1, lastFailure: error?.message });
 }
 
-type Work<T> = (signal: AbortSignal) => Promise<T>;
+/** Shows that work is getting on, and waits for something that is not the store. That wait does not count. */
+export type OffTheClock = (other?: Promise<void>) => Promise<void>;
+
+type Work<T> = (signal: AbortSignal, offTheClock: OffTheClock) => Promise<T>;

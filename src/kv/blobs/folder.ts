@@ -1,6 +1,7 @@
 import { open, rm, rmdir, stat } from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
-import { ifMissing, namesIn, readRange, withFile, writeAll, writeAtomically } from "../../core/files";
+import { ifMissing, namesIn, readInto, withFile, writeAll, writeAtomically } from "../../core/files";
+import { allocateFresh } from "../read-ahead";
 import type { BlobInfo, BlobStore } from "./blob-store";
 
 /** Blobs as files. Each appears by rename and never changes, so processes can share the folder without locks. */
@@ -16,13 +17,15 @@ export function folderBlobs(path: string, maxBytes: number): BlobStore {
   };
   return {
     maxBytes,
+    letsGoOfParts: true,
     async list(folder, _signal, enough) {
       if (folder !== undefined) return listFolder(folder, enough);
       const all: BlobInfo[] = [];
       for (const name of await names("")) if (/^[0-9a-f]{32}$/.test(name)) all.push(...(await listFolder(name)));
       return all;
     },
-    get: (key) => withFile(open(join(root, key)), async (file) => readRange(file, 0, (await file.stat()).size)),
+    get: (key, _signal, allocate = allocateFresh) =>
+      withFile(open(join(root, key)), async (file) => readInto(file, 0, allocate((await file.stat()).size))),
     put(key, parts) {
       const write = (): Promise<void> =>
         writeAtomically(join(root, key), (file) => writeAll(file, parts), { secret: true, durable: false });

@@ -3,11 +3,11 @@ import { holderOf } from "../../core/claims";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
 import { isWholeHistory } from "../../core/engine";
+import { breather } from "../../core/lifetime";
 import type { Scoped } from "../../prompt/prompt";
 import type { BlobInfo, BlobStore } from "./blob-store";
 
-interface BlobName {
-  key: string;
+export interface BlobName extends BlobInfo {
   /** A checkpoint has `start` and `end` both at its length. */
   start: number;
   end: number;
@@ -33,10 +33,6 @@ export function portionOf(home: Home): Portion {
   const [holder] = home.claim?.holders ?? [];
   const needsTag = isWholeHistory(home) && holder !== undefined && holder !== holderOf(home.owner);
   return { folder: folderOf(home), tag: needsTag ? `-t${holder.slice(0, 16)}` : "" };
-}
-
-export function untagged(key: string): string {
-  return key.replace(/-t\w{16}$/, "");
 }
 
 export function isNote({ key }: BlobInfo): boolean {
@@ -96,29 +92,24 @@ export class BlobNames {
   }
 
   /** Undefined for a note, or another model's blob. */
-  parse(key: string): BlobName | undefined {
-    const [, model, from, to, entry, whole] = NAME.exec(key) ?? [];
+  parse(blob: BlobInfo): BlobName | undefined {
+    const [, model, from, to, entry, whole] = NAME.exec(blob.key) ?? [];
     if (model !== this.model) return undefined;
     const [start, end] = [Number(from), Number(to)];
     const enters = entry === this.#hashUpTo(Math.min(start + 1, end));
-    return { key, start, end, enters, fits: enters && whole === this.#hashUpTo(end) };
+    return { ...blob, start, end, enters, fits: enters && whole === this.#hashUpTo(end) };
   }
 
-  /** The keys of the segments that continue the prompt from `held` on, in order, and of its last checkpoint. */
-  choose(listed: readonly BlobInfo[], held: number): string[] {
-    const found = listed.flatMap(({ key }) => this.parse(key) ?? []).filter(({ enters }) => enters);
-    found.sort((a, b) => Number(b.fits) - Number(a.fits) || b.end - a.end);
-    const segments = found.filter(({ start, end }) => start < end);
-    const keys: string[] = [];
-    for (let reach = held; ; ) {
-      const best = segments.find(({ key, start, end }) => start <= reach && reach < end && !keys.includes(key));
-      if (best === undefined) break;
-      keys.push(best.key);
-      // One that parts from the prompt on the way is still good up to there, where another may start.
-      reach = best.fits ? best.end : Math.min(...segments.map(({ start }) => start).filter((start) => start > reach));
+  /** The blobs that have any of the prompt's tokens. Those that have no others come first, and then the longest. */
+  async entering(listed: readonly BlobInfo[]): Promise<BlobName[]> {
+    const breathe = breather();
+    const found: BlobName[] = [];
+    for (const blob of listed) {
+      const name = this.parse(blob);
+      if (name?.enters) found.push(name);
+      await breathe();
     }
-    const checkpoint = found.find(({ start, end }) => start === end);
-    return checkpoint ? [...keys, checkpoint.key] : keys;
+    return found.sort((a, b) => Number(b.fits) - Number(a.fits) || b.end - a.end);
   }
 
   /** Undefined past the prompt's end. */
@@ -129,4 +120,19 @@ export class BlobNames {
     const scope = length > this.#sharedLength ? (this.home.scope ?? "") : "";
     return before?.copy().update(tokens.subarray(at, length)).update(scope).digest("hex").slice(0, 16);
   }
+}
+
+/** Of the blobs from `entering`: the segments that continue the prompt from `held` on, in order, and its last checkpoint. */
+export function chooseBlobs(found: readonly BlobName[], held: number): BlobName[] {
+  const segments = found.filter(({ start, end }) => start < end);
+  const chosen = new Set<BlobName>();
+  for (let reach = held; ; ) {
+    const best = segments.find((each) => each.start <= reach && reach < each.end && !chosen.has(each));
+    if (best === undefined) break;
+    chosen.add(best);
+    // One that parts from the prompt on the way is still good up to there, where another may start.
+    reach = best.fits ? best.end : Math.min(...segments.map(({ start }) => start).filter((start) => start > reach));
+  }
+  const checkpoint = found.find(({ start, end }) => start === end);
+  return checkpoint ? [...chosen, checkpoint] : [...chosen];
 }
