@@ -2,7 +2,7 @@ import { randomUUID } from "node:crypto";
 import { expectArray, expectObject, is, isKey, isOwner, isText, isTime, optional, readOptions } from "../core/checks";
 import { KvchatError } from "../core/errors";
 import type { JsonObject } from "../core/json";
-import { breather } from "../core/lifetime";
+import { breathe } from "../core/lifetime";
 import { type ChangeJson, readChange, writeChange } from "./change-json";
 import { type Change, History } from "./history";
 import type { Journal, News } from "./journal";
@@ -39,7 +39,7 @@ type Heading = { system?: string | null; title?: string | null };
 type StoredChange = ChangeJson & Heading & { state?: JsonObject };
 type Signal = AbortSignal | undefined;
 
-const MESSAGES_AT_ONCE = 200;
+const MESSAGES_AT_ONCE = 50;
 
 /** All of a conversation that is saved. With a journal, a change reaches the store before it reaches memory. */
 export class Transcript {
@@ -239,7 +239,6 @@ export class Transcript {
 }
 
 async function applyAll(history: History, changes: readonly StoredChange[]): Promise<void> {
-  const breathe = breather();
   for (const { clear, messages = [], windows, head } of changes.map((change) => expectObject(change, "a record"))) {
     history.apply(readChange({ clear }));
     for (let first = 0; first < expectArray(messages, "messages").length; first += MESSAGES_AT_ONCE) {

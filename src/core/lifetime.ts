@@ -21,15 +21,21 @@ export function defer<T = void>(): PromiseWithResolvers<T> {
   return deferred;
 }
 
-const SLICE_MS = 4;
+const SLICE_MS = 1;
+/** All long loops share one slice, so that one after another they hold the event loop no longer than one does. */
+let sliceStart: number | undefined;
 
-/** For long loops: await the result in each round, and the event loop gets a turn every few milliseconds. */
-export function breather(): () => Promise<void> | undefined {
-  let sliceStart = performance.now();
-  return () => {
-    if (performance.now() - sliceStart < SLICE_MS) return undefined;
-    return setImmediate().then(() => {
-      sliceStart = performance.now();
-    });
-  };
+/** For long loops: await this in each round, and the event loop gets a turn every millisecond or so. */
+export function breathe(): Promise<void> | undefined {
+  if (sliceStart === undefined) beginSlice();
+  else if (performance.now() - sliceStart >= SLICE_MS) return setImmediate().then(beginSlice);
+  return undefined;
+}
+
+function beginSlice(): void {
+  if (sliceStart !== undefined) return;
+  sliceStart = performance.now();
+  void setImmediate().then(() => {
+    sliceStart = undefined;
+  });
 }

@@ -1,7 +1,8 @@
 // What embedders and rerankers have in common: a model that gives one vector for each text.
+
 import { expectArray, expectInteger, is, isOwner, isText, type Options, optional, readOptions } from "../core/checks";
 import { KvchatError, throwIfAborted } from "../core/errors";
-import { breather } from "../core/lifetime";
+import { breathe } from "../core/lifetime";
 import type { Progress } from "../core/progress";
 import { following, untilAborted, withSignals } from "../core/signals";
 import { WaitingRoom } from "../engines/local/waiting-room";
@@ -112,7 +113,7 @@ export abstract class Encoder implements AsyncDisposable {
     const run = async (either: AbortSignal): Promise<Float32Array[]> => {
       const { before, after } = await frameOf();
       const room = this.contextSize - before.length - after.length;
-      const [inputs, breathe] = [[] as Int32Array[], breather()];
+      const inputs: Int32Array[] = [];
       for (const [index, text] of given.entries()) {
         const tokens = await this.tokenizer.encodeUpTo(isText(text, `${name}[${index}]`), room + 1);
         if (tokens.length > room && !truncate) throw this.tooLong(`${name}[${index}]`, room);

@@ -3,7 +3,7 @@ import { crc32 } from "node:zlib";
 import { expectArray, expectInteger, expectObject, expectString, is } from "../core/checks";
 import { KvchatError } from "../core/errors";
 import { parseJson } from "../core/json";
-import { breather } from "../core/lifetime";
+import { breathe } from "../core/lifetime";
 import type { Allocate, Checkpoint, Fingerprint, Piece, SavedKv, Segment, Unread } from "../core/saved-kv";
 import { xxh3 } from "../llama/checksum";
 import { allocateFresh } from "./read-ahead";
@@ -30,8 +30,11 @@ export function frameIndex({ fingerprint, segments, checkpoints }: SavedKv): Pro
   } satisfies KvIndex);
 }
 
-export function frameJson(json: unknown): Promise<Uint8Array[]> {
-  return frame(Buffer.from(JSON.stringify(json)), crc);
+export async function frameJson(json: unknown): Promise<Uint8Array[]> {
+  await breathe();
+  const text = JSON.stringify(json);
+  await breathe();
+  return frame(Buffer.from(text), crc);
 }
 
 export function frameData(data: Uint8Array): Promise<Uint8Array[]> {
@@ -75,7 +78,11 @@ export class SectionReader {
 
   async json<T>(name: string): Promise<T> {
     const section = await this.locate(name, crc);
-    return parseJson(new TextDecoder().decode(await section.read(allocateFresh)), name);
+    const text = new TextDecoder().decode(await section.read(allocateFresh));
+    await breathe();
+    const json = parseJson<T>(text, name);
+    await breathe();
+    return json;
   }
 
   /** Steps over a section, which can then be read and checked at any time. */
@@ -103,7 +110,6 @@ async function frame(bytes: Uint8Array, checksum: Checksum): Promise<Uint8Array[
 }
 
 async function crc(bytes: Uint8Array): Promise<number> {
-  const breathe = breather();
   let sum = 0;
   for (let at = 0; at < bytes.length; at += CRC_STEP) {
     sum = crc32(bytes.subarray(at, at + CRC_STEP), sum);

@@ -85,7 +85,10 @@ export class PrefixCache {
     sequence.contents = wanted;
     sequence.borrowed = true;
     if (shifted) return { sequence, tier: "live" };
-    if (!(await this.#load(sequence, match, limit))) return void this.giveBack(sequence);
+    if (!(await this.#load(sequence, match))) return void this.giveBack(sequence);
+    // Not before loading: a virtual machine can take longer to find huge pages than it takes to fill small ones.
+    const others = this.#sequences.reduce((sum, other) => sum + other.length, -sequence.length);
+    this.context.expect(others + cellsOf(wanted, limit));
     const tier = match.checkpoint || match.length > match.liveLength ? "memory" : "live";
     return { sequence, tier: sequence.length === 0 ? "none" : tier };
   }
@@ -103,7 +106,7 @@ export class PrefixCache {
       stored: this.ram.find(wanted, length),
     };
     const sequence = await this.#take(wanted, match, spare, true);
-    await this.#holding(sequence, () => this.#load(sequence, match, wanted.tokens.length));
+    await this.#holding(sequence, () => this.#load(sequence, match));
     return sequence;
   }
 
@@ -266,12 +269,10 @@ export class PrefixCache {
   }
 
   /**
-   * Adds the rest of a match to a borrowed sequence that will hold `limit` tokens. If that fails, the sequence is left
-   * empty. False means that running jobs have the room, so it is worth waiting.
+   * Adds the rest of a match to a borrowed sequence. If that fails, the sequence is left empty.
+   * False means that running jobs have the room, so it is worth waiting.
    */
-  async #load(sequence: Sequence, { length, liveLength, checkpoint, stored }: Match, limit: number): Promise<boolean> {
-    const others = this.#sequences.reduce((sum, other) => sum + other.length, -sequence.length);
-    this.context.expect(others + cellsOf(sequence.contents, limit));
+  async #load(sequence: Sequence, { length, liveLength, checkpoint, stored }: Match): Promise<boolean> {
     try {
       for (const { segment, end } of stretchesOf(stored, liveLength)) {
         const to = Math.min(end, length);

@@ -1,7 +1,11 @@
 import type { Allocate, Piece } from "../core/saved-kv";
 
-/** Beyond the piece in use and the next, more are read as far as these limits go. */
-const AHEAD = { pieces: 16, bytes: 3 * 2 ** 24 };
+/**
+ * Two pieces are always under way, and more as far as this many bytes go. More threads than that reading files would only
+ * take the cores from the event loop, whereas a remote store is slow for each request.
+ */
+export const AHEAD_BYTES = { local: 2 ** 23, remote: 2 ** 26 };
+const MOST_AHEAD = 16;
 /** A buffer is this much larger than first asked for, so that it suits the next piece too. */
 const SLACK = 1.02;
 
@@ -14,13 +18,16 @@ export const allocateFresh: Allocate = (bytes) => Buffer.allocUnsafeSlow(bytes);
  * Yields what each piece reads, in order, while the next few are being read. What a piece put in room from `allocate` is
  * overwritten once the loop moves on.
  */
-export async function* readAhead<T>(pieces: readonly Piece<T>[]): AsyncGenerator<T> {
+export async function* readAhead<T>(
+  pieces: readonly Piece<T>[],
+  aheadBytes: number = AHEAD_BYTES.local,
+): AsyncGenerator<T> {
   const free = spare.deref() ?? [];
   spare = new WeakRef(free);
   const reading: { bytes: number; buffers: Uint8Array[]; result: Promise<T> }[] = [];
   const hasRoomFor = ({ bytes }: Piece<T>): boolean =>
     reading.length < 2 ||
-    (reading.length < AHEAD.pieces && reading.reduce((sum, each) => sum + each.bytes, bytes) <= AHEAD.bytes);
+    (reading.length < MOST_AHEAD && reading.reduce((sum, each) => sum + each.bytes, bytes) <= aheadBytes);
   const useOldest = async function* (): AsyncGenerator<T> {
     for (const { result, buffers } of reading.splice(0, 1)) {
       yield await result;

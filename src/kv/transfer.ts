@@ -6,8 +6,11 @@ import { Intake } from "./intake";
 import type { PrefixCache } from "./prefix-cache";
 import { allocateFresh, readAhead } from "./read-ahead";
 
-/** Segments in order, then checkpoints, the latest first. One that is missing reads as undefined. */
-export type Parts = readonly Piece<Segment | Checkpoint | undefined>[];
+export interface Incoming {
+  /** Segments in order, then checkpoints, the latest first. One that is missing reads as undefined. */
+  parts: readonly Piece<Segment | Checkpoint | undefined>[];
+  aheadBytes?: number;
+}
 
 /** Carries a prompt's KV state out of the cache and back, for snapshots and blobs alike. Streams go on between pieces. */
 export class Transfer {
@@ -22,10 +25,14 @@ export class Transfer {
   }
 
   /** `whileBusy` is given each wait that is for the engine, and not for a read. */
-  async adopt(prompt: Prompt, parts: Parts, whileBusy = (work: Promise<void>): Promise<void> => work): Promise<void> {
+  async adopt(
+    prompt: Prompt,
+    { parts, aheadBytes }: Incoming,
+    whileBusy = (work: Promise<void>): Promise<void> => work,
+  ): Promise<void> {
     const intake = new Intake(this.cache, prompt);
     let left = parts.length;
-    for await (const part of readAhead(parts)) {
+    for await (const part of readAhead(parts, aheadBytes)) {
       left--;
       if (part) await whileBusy(this.betweenSteps(() => intake.take(part), left > 0));
     }
@@ -57,7 +64,7 @@ export class Transfer {
       total += segment.tokens.length;
     }
     const checkpoints = saved.checkpoints.filter(({ length }) => length <= common).toReversed();
-    await this.adopt(prompt, [...segments, ...checkpoints].map(partOf));
+    await this.adopt(prompt, { parts: [...segments, ...checkpoints].map(partOf) });
     if (common === total) return undefined;
     return `The prompt has changed after ${common} of ${total} tokens, as with other tools or another template`;
   }

@@ -1,6 +1,6 @@
 import type { ToolDefinition } from "../core/calls";
 import type { PromptRequest } from "../core/engine";
-import { breather } from "../core/lifetime";
+import { breathe } from "../core/lifetime";
 import type { PromptMessage } from "../core/messages";
 import type { Renderer } from "./renderer";
 
@@ -13,7 +13,6 @@ const ITEM_TOKENS = 2;
 
 /** Shares the event loop, and stops once past `limit`. A long text's count may be off by a token for each slice. */
 export async function countPlain(renderer: Renderer, text: string, limit = Infinity): Promise<number> {
-  const breathe = breather();
   let count = 0;
   for (const { 0: slice, index } of text.matchAll(SLICE)) {
     count += (await renderer.encodePlain(slice, index > 0)).length;
@@ -44,7 +43,6 @@ export async function countIfHopeless(
     ...messages.flatMap((message, index) => textsOf(message, index >= firstShown)),
   ];
   if (texts.reduce((sum, { length }) => sum + length, 0) <= limit * CHARACTERS_PER_TOKEN) return false;
-  const breathe = breather();
   let count = 0;
   for (const text of texts) {
     count += await countPlain(renderer, text, limit - count);

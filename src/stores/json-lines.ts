@@ -1,7 +1,7 @@
 import type { FileHandle } from "node:fs/promises";
 import { KvchatError } from "../core/errors";
 import { readRange } from "../core/files";
-import { breather } from "../core/lifetime";
+import { breathe } from "../core/lifetime";
 import type { StoredRecord } from "./store";
 
 /**
@@ -40,7 +40,6 @@ function parseLine(text: string): Line | undefined {
 export async function parseLog(bytes: Buffer, path: string): Promise<Line[]> {
   const records: Line[] = [];
   const versions = new Set<string | null>([null]);
-  const breathe = breather();
   let [number, unreadable] = [0, 0];
   const damaged = (line: number): KvchatError => new KvchatError("DAMAGED", `${path} is damaged at line ${line}`);
   for (const text of splitLines(bytes)) {

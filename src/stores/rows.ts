@@ -1,6 +1,6 @@
 import { EventEmitter } from "node:events";
 import { invalid, optional } from "../core/checks";
-import { breather } from "../core/lifetime";
+import { breathe } from "../core/lifetime";
 import { type StoredRecord, storeOptions } from "./store";
 
 /** Any string as plain text without NUL or lone surrogates, which databases refuse or change. */
@@ -11,7 +11,6 @@ export function keyText(value: string | undefined): string {
 /** Parses stored records without holding the event loop for long. */
 export async function parseRecords(rows: readonly { version: string; data: string }[]): Promise<StoredRecord[]> {
   const records: StoredRecord[] = [];
-  const breathe = breather();
   for (const { version, data } of rows) {
     records.push({ version, data: JSON.parse(data) });
     await breathe();

@@ -10,7 +10,7 @@ export type { SqliteDatabase };
 
 export interface SqliteStoreOptions extends StoreOptions, Options<typeof tableOptions> {}
 
-const READ_BATCH = 500;
+const READ_BATCH = 100;
 const SWEEP_BATCH = 16;
 
 /** Conversations in three tables of your database, which it creates. It sets `synchronous = FULL` and `secure_delete`. */

@@ -1,6 +1,6 @@
 import type { Engine } from "../core/engine";
 import type { Generation } from "../core/generation";
-import { breather } from "../core/lifetime";
+import { breathe } from "../core/lifetime";
 import {
   createMessage,
   type Message,
@@ -50,7 +50,6 @@ export async function replyMessage(engine: Engine, reply: Generation, timings: T
 /** Checks and measures any number of messages, sharing the event loop. */
 export async function measureInputs(engine: Engine, inputs: readonly MessageInput[]): Promise<Message[]> {
   const messages: Message[] = [];
-  const breathe = breather();
   for (const [index, input] of inputs.entries()) {
     messages.push(await measureMessage(engine, readMessageInput(input, `message ${index + 1}`)));
     await breathe();

@@ -1,5 +1,5 @@
 import { readFileSync, statSync } from "node:fs";
-import { readFile, writeFile } from "node:fs/promises";
+import { readFile, rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { Conversation, loadEngine, tool } from "kvchat";
@@ -116,20 +116,26 @@ export async function idle(): Promise<string> {
 export async function snapshot({ model, threads, runs }: Plan): Promise<string> {
   const folder = scratchFolder();
   const [path, plain] = [join(folder, "chat.kvchat"), join(folder, "plain")];
-  const [saver, loader] = [await loadEngine(model, { threads }), await loadEngine(model, { threads })];
-  const chat = new Conversation(saver, { system: words(1980, 0) });
+  const engine = await loadEngine(model, { threads });
+  const chat = new Conversation(engine, { system: words(1980, 0) });
   await chat.send("Hello", { maxTokens: 8 });
-  await saver.idle();
-  // The first round hashes the model, and leaves files for the others to replace.
-  const [, ...rows] = await repeated(runs + 1, async () => {
-    const saving = await observe(() => chat.save(path));
-    const bytes = await readFile(path);
-    const writing = await observe(() => writeFile(plain, bytes, { flush: true }));
+  await engine.idle();
+  // This hashes the model.
+  await chat.save(path);
+  const bytes = await readFile(path);
+  const writeAnew = async (target: string, write: () => Promise<void>): ReturnType<typeof observe> => {
+    await rm(target, { force: true });
+    return observe(write);
+  };
+  const rows = await repeated(runs, async () => {
+    const saving = await writeAnew(path, () => chat.save(path));
+    const writing = await writeAnew(plain, () => writeFile(plain, bytes, { flush: true }));
+    const loader = await loadEngine(model, { threads });
     const restoring = await observe(() => Conversation.restore(loader, path));
-    const reading = await observe(() => readFile(plain));
-    return [saving, writing, restoring, reading];
+    await loader.dispose();
+    return [saving, writing, restoring, await observe(() => readFile(plain))];
   });
-  await Promise.all([saver.dispose(), loader.dispose()]);
+  await engine.dispose();
   const labels = ["`save`", "`writeFile` with fsync", "`restore`", "`readFile`"];
   const cells = labels.map((label, index) => [
     label,

@@ -1,6 +1,8 @@
 import { execFile } from "node:child_process";
 import { readFileSync, writeFileSync } from "node:fs";
+import { request } from "node:http";
 import { join } from "node:path";
+import { text } from "node:stream/consumers";
 import { promisify } from "node:util";
 import { generateText } from "ai";
 import { Conversation, fromOpenAIMessages, memoryStore, toOpenAIMessages } from "kvchat";
@@ -50,7 +52,13 @@ export async function inputs(): Promise<string> {
   const once = { maxTokens: 1 };
   const post = (endpoint: string, body: object): Work => {
     const bytes = Buffer.from(JSON.stringify(body));
-    return async () => (await fetch(`${server.url}/v1/${endpoint}`, { method: "POST", body: bytes })).text();
+    // `fetch` would copy the body, and that would count as the server's stall.
+    return () =>
+      new Promise((resolve, reject) =>
+        request(`${server.url}/v1/${endpoint}`, { method: "POST" }, (response) => resolve(text(response)))
+          .on("error", reject)
+          .end(bytes),
+      );
   };
   const onText =
     (kind: string, call: (text: string) => Promise<unknown>): Case =>

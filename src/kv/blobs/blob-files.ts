@@ -6,8 +6,8 @@ import type { Allocate, Checkpoint, Fingerprint, Piece, Segment, Unread } from "
 import type { Prompt } from "../../prompt/prompt";
 import { frameData, frameIndex, frameJson, readKv, SectionReader } from "../format";
 import type { Holdings } from "../holdings";
-import { allocateFresh, readAhead } from "../read-ahead";
-import { type Parts, partOf } from "../transfer";
+import { AHEAD_BYTES, allocateFresh, readAhead } from "../read-ahead";
+import { type Incoming, partOf } from "../transfer";
 import type { BlobInfo, BlobStore } from "./blob-store";
 import { Budget } from "./budget";
 import { type BlobStats, countFailure, type OffTheClock } from "./deadlines";
@@ -20,6 +20,7 @@ type Part = Unread<Segment> | Unread<Checkpoint>;
 export class BlobFiles {
   readonly #model: string;
   readonly #budget: Budget;
+  readonly #aheadBytes: number;
 
   constructor(
     private readonly store: BlobStore,
@@ -28,18 +29,20 @@ export class BlobFiles {
   ) {
     this.#model = digest(JSON.stringify(fingerprint)).slice(0, 16);
     this.#budget = new Budget(store);
+    this.#aheadBytes = AHEAD_BYTES[store.isLocal ? "local" : "remote"];
   }
 
   /** What the store has of the prompt past its first `held` tokens. */
-  async find(home: Home, prompt: Prompt, held: number, signal: AbortSignal): Promise<Parts> {
+  async find(home: Home, prompt: Prompt, held: number, signal: AbortSignal): Promise<Incoming> {
     const names = new BlobNames(this.#model, prompt, home);
     const previous = folderOf({ ...home, cacheKey: home.previousCacheKey ?? home.cacheKey });
     const found = await names.entering(await this.#list([names.headFolder, names.ownFolder, previous], signal));
-    return chooseBlobs(found, held).map(({ key, bytes, start, end }) => ({
+    const parts: Incoming["parts"] = chooseBlobs(found, held).map(({ key, bytes, start, end }) => ({
       bytes,
       // The RAM tier keeps a checkpoint's data, so that gets memory of its own.
       read: (allocate) => this.#get(key, readPart, signal, start < end ? allocate : undefined),
     }));
+    return { parts, aheadBytes: this.#aheadBytes };
   }
 
   /** Writes what the store lacks, and deletes blobs that the conversation has moved on from. */
@@ -50,7 +53,10 @@ export class BlobFiles {
     const headFolder = names.headFolder === names.ownFolder ? undefined : names.headFolder;
     await this.#link(home, { headFolder, listed }, signal);
     const { present, missing } = divide(holdings, await names.entering(listed), this.store.maxBytes);
-    for await (const { start, end, parts } of readAhead(missing.map((part) => this.#framed(part)))) {
+    for await (const { start, end, parts } of readAhead(
+      missing.map((part) => this.#framed(part)),
+      this.#aheadBytes,
+    )) {
       const key = names.keyOf(start, end);
       await this.#put(home, key.startsWith(portion.folder) ? key + portion.tag : key, parts, signal);
       await onPut();
@@ -96,7 +102,7 @@ export class BlobFiles {
     return {
       bytes: part.bytes,
       read: async (allocate) => {
-        const data = await part.read(this.store.letsGoOfParts ? allocate : allocateFresh);
+        const data = await part.read(this.store.isLocal ? allocate : allocateFresh);
         return { start, end, parts: [...(await frameIndex(kv)), ...(await frameData(data))] };
       },
     };

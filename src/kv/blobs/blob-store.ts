@@ -11,13 +11,16 @@ export interface BlobInfo {
 export interface BlobStore {
   /** The budget; the folders written to longest ago are deleted to keep it. */
   readonly maxBytes: number;
+  /**
+   * Its calls are quick, and `put` keeps no hold of `parts` once it is done.
+   * @internal
+   */
+  readonly isLocal?: boolean;
   /** One folder's blobs, or all. It may stop once it has `enough`. */
   list(folder: string | undefined, signal: AbortSignal, enough?: number): Promise<BlobInfo[]>;
   /** It may read into room from `allocate`, which spares memory. */
   get(key: string, signal: AbortSignal, allocate?: Allocate): Promise<Uint8Array>;
   /** Readers must see the whole blob or none of it. */
   put(key: string, parts: readonly Uint8Array[], signal: AbortSignal): Promise<void>;
-  /** True if `put` keeps no hold of `parts` once it is done, so that their memory can serve again. */
-  readonly letsGoOfParts?: boolean;
   delete(keys: readonly string[], signal: AbortSignal): Promise<void>;
 }

@@ -17,7 +17,7 @@ export function folderBlobs(path: string, maxBytes: number): BlobStore {
   };
   return {
     maxBytes,
-    letsGoOfParts: true,
+    isLocal: true,
     async list(folder, _signal, enough) {
       if (folder !== undefined) return listFolder(folder, enough);
       const all: BlobInfo[] = [];

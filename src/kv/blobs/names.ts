@@ -3,7 +3,7 @@ import { holderOf } from "../../core/claims";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
 import { isWholeHistory } from "../../core/engine";
-import { breather } from "../../core/lifetime";
+import { breathe } from "../../core/lifetime";
 import type { Scoped } from "../../prompt/prompt";
 import type { BlobInfo, BlobStore } from "./blob-store";
 
@@ -102,7 +102,6 @@ export class BlobNames {
 
   /** The blobs that have any of the prompt's tokens. Those that have no others come first, and then the longest. */
   async entering(listed: readonly BlobInfo[]): Promise<BlobName[]> {
-    const breathe = breather();
     const found: BlobName[] = [];
     for (const blob of listed) {
       const name = this.parse(blob);

@@ -31,7 +31,6 @@ export function s3Cache(client: S3Client, options: S3CacheOptions): BlobStore {
   const at = (key: string): { Bucket: string; Key: string } => ({ Bucket, Key: prefix + key });
   return {
     maxBytes,
-    letsGoOfParts: true,
     async list(folder, abortSignal, enough) {
       const found: BlobInfo[] = [];
       const input = { Bucket, Prefix: folder === undefined ? prefix : `${prefix}${folder}/` };

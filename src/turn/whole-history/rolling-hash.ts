@@ -2,7 +2,7 @@ import { parseArguments } from "../../core/calls";
 import { digest } from "../../core/digest";
 import type { Home } from "../../core/engine";
 import { factsOf, type ImagePart } from "../../core/images";
-import { breather } from "../../core/lifetime";
+import { breathe } from "../../core/lifetime";
 import type { MessageInput } from "../../core/messages";
 import { imagesOf } from "../../core/parts";
 
@@ -17,7 +17,6 @@ const TELLING_LENGTH = 200;
 
 export async function hashHistory({ owner, scope }: Home, messages: readonly MessageInput[]): Promise<Hashed[]> {
   const hashed: Hashed[] = [];
-  const breathe = breather();
   for (const input of messages) {
     hashed.push({ id: hashAfter(hashed.at(-1)?.id ?? JSON.stringify([owner, scope]), input), input });
     await breathe();

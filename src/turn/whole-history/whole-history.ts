@@ -2,7 +2,7 @@ import { randomUUID } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import { digest } from "../../core/digest";
 import type { Engine, Home } from "../../core/engine";
-import { breather } from "../../core/lifetime";
+import { breathe } from "../../core/lifetime";
 import { ENTRY_BYTES } from "../../core/lru";
 import { Memo } from "../../core/memo";
 import { freezeMessage, type Message, type MessageInput, type ReadMessage, splitContinued } from "../../core/messages";
@@ -83,7 +83,6 @@ export class WholeHistory {
     const note = isKnown ? undefined : await engine.blobs?.readNote<Note>(previous, replies.slice(-2));
 
     const known: Known[] = [];
-    const breathe = breather();
     for (const [index, { id, input }] of hashed.entries()) {
       // A question is as old as this request, though another chat may have asked it before.
       const seen = index > answered ? undefined : memo.get(id, whose.claim);

@@ -1,5 +1,5 @@
 import { expectFunction, is, type Options, optional, readOptions } from "../../core/checks";
-import { breather } from "../../core/lifetime";
+import { breathe } from "../../core/lifetime";
 import { Serial } from "../../core/serial";
 import type { Embedder } from "../../encoders/embedder";
 import { pinnedBefore, snapToTurn } from "./compose";
@@ -80,7 +80,7 @@ class Archive {
       // A message's ancestors are always indexed before it.
       let from = end;
       while (from > 0 && !this.#known.has(history.at(from - 1)?.id)) from--;
-      for (const breathe = breather(); from < end && !signal.aborted; from += BATCH) {
+      for (; from < end && !signal.aborted; from += BATCH) {
         const messages = history.slice(from, Math.min(from + BATCH, end));
         await this.index.add(
           messages.map(({ content }) => content),
