@@ -89,7 +89,7 @@ export class Cells {
     this.context.copy(id, this.#staging, positionAt(contents, start), positionAt(contents, end));
     // A segment has no recurrent state, and sharing the empty sequence's drops it.
     this.context.copy(this.#empty, this.#staging);
-    return this.context.saveLayers(this.#staging, "unwindowed", allocate).finally(() => this.#clearSpares());
+    return this.context.saveLayers(this.#staging, "unwindowed", allocate).finally(() => this.clearSpares());
   }
 
   /** The data of a segment that holds these excerpts and nothing else. */
@@ -99,7 +99,7 @@ export class Cells {
       for (const excerpt of excerpts) await this.#append(this.#empty, excerpt);
       return await this.context.saveLayers(this.#empty, "unwindowed", allocate);
     } finally {
-      this.#clearSpares();
+      this.clearSpares();
     }
   }
 
@@ -129,6 +129,17 @@ export class Cells {
     sequence.awaitsCheckpoint = false;
   }
 
+  /** Shares what a checkpoint needs of a sequence, so that one can be saved after it has moved on. `clearSpares` ends that. */
+  hold(sequence: Sequence): Sequence {
+    const end = positionAt(sequence.contents, sequence.length);
+    this.context.copy(sequence.id, this.#staging, Math.max(0, end - this.memory.slidingWindow - 1));
+    return { ...sequence, id: this.#staging };
+  }
+
+  clearSpares(): void {
+    for (const id of [this.#staging, this.#empty]) this.context.remove(id);
+  }
+
   /** Gives the memory of unused cells back to the system. */
   async trim(): Promise<void> {
     this.freedCells = 0;
@@ -140,9 +151,5 @@ export class Cells {
     await this.context.restore(this.#staging, data);
     this.context.copy(this.#staging, id, from, to);
     this.context.remove(this.#staging);
-  }
-
-  #clearSpares(): void {
-    for (const id of [this.#staging, this.#empty]) this.context.remove(id);
   }
 }

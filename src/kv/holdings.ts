@@ -5,6 +5,9 @@ import { cellsOf, positionAt } from "../prompt/spans";
 import type { PrefixCache } from "./prefix-cache";
 import { reachOf, stretchesOf } from "./ram-tier";
 
+/** A checkpoint is tens of megabytes, so one that spares no more tokens than this is not taken. */
+const WORTH_A_CHECKPOINT = 8;
+
 /** Runs a task while nothing decodes. With `hasSequel`, the next step waits a moment for another such task. */
 export type BetweenSteps = <T>(task: () => Promise<T>, hasSequel?: boolean) => Promise<T>;
 
@@ -41,8 +44,9 @@ export function holdingsOf(cache: PrefixCache, betweenSteps: BetweenSteps, whole
 /** Those that a later prompt is likely to go on from. */
 async function checkpointsOf(cache: PrefixCache, prompt: Prompt): Promise<Checkpoint[]> {
   if (!cache.memory.needsCheckpoints) return [];
-  await cache.checkpointLive(prompt);
-  const { length } = prompt.tokens;
+  const length = cache.heldLength(prompt);
+  if (length - (cache.ram.find(prompt, length).checkpoint?.length ?? 0) > WORTH_A_CHECKPOINT)
+    await cache.checkpointLive(prompt);
   const lastBy = (at: number): Checkpoint | [] => cache.ram.find(prompt, Math.min(at, length)).checkpoint ?? [];
   return [...new Set([...prompt.boundaries, length].flatMap(lastBy))];
 }

@@ -11,6 +11,8 @@ export interface Memory {
   /** What one more token adds to the state. A recurrent memory has one state for each sequence, so there it is 0. */
   readonly cellBytes: number;
   readonly segmentTokens: number;
+  /** 0 if no layer has one. */
+  readonly slidingWindow: number;
   /** A range of cells can be shared, saved and loaded. Otherwise segments are empty, and a checkpoint holds everything. */
   readonly isDivisible: boolean;
   /** Some layers keep only their latest contents, so a prefix comes back only with a checkpoint of those layers. */
@@ -30,6 +32,7 @@ export function memoryOf({ memory, slidingWindow }: Kind, context: Context, cell
   const fitting = Math.max(SEGMENT.minTokens, Math.floor(SEGMENT.bytes / cellBytes));
   const layout = {
     cellBytes,
+    slidingWindow,
     segmentTokens: Math.min(MAX_SEGMENT_TOKENS, fitting),
     isDivisible: copiesRanges(context),
   };

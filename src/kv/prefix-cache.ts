@@ -220,9 +220,9 @@ export class PrefixCache {
   #match(wanted: Scoped, limit: number): Match {
     const live = this.#valid.map((sequence) => this.#matchLive(sequence, wanted, limit));
     const found = this.ram.find(wanted, limit);
-    const reach = Math.min(found.length, reachOf(found, Math.max(0, ...live.map(({ common }) => common))));
+    const reach = reachOf(found, Math.max(0, ...live.map(({ common }) => common)));
     const reusable = reusableLength(wanted, reach);
-    const stored = reusable === found.length ? found : this.ram.find(wanted, reusable);
+    const stored = reusable >= found.length ? found : this.ram.find(wanted, reusable);
     return { ...planReuse(this.memory, live, stored), stored };
   }
 

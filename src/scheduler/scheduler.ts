@@ -6,6 +6,7 @@ import type { Context, DecodeResult } from "../llama/context";
 import type { Scoped } from "../prompt/prompt";
 import { stretchEnd } from "../prompt/spans";
 import { Admission } from "./admission";
+import { Checkpointer } from "./checkpointer";
 import type { Job, JobEnd, RunningJob } from "./job";
 import { ALONE, Pacer, SHARED } from "./pacer";
 import type { Outcome, Speculator } from "./speculator";
@@ -29,6 +30,7 @@ export class Scheduler {
   readonly #errands: { run(): Promise<void>; hasSequel: boolean }[] = [];
   readonly #trimming = new Alarm(() => this.betweenSteps(() => this.cache.cells.trim()).catch(() => {}));
   readonly #tiles: TileSteps | undefined;
+  readonly #checkpointer: Checkpointer;
   loop: Pending;
   #inFlight: readonly Share[] = [];
   #lastRestAt = 0;
@@ -42,6 +44,7 @@ export class Scheduler {
   ) {
     this.#tiles = vision && new TileSteps(vision, context, cache, () => this.#wake?.());
     this.admission = new Admission(cache);
+    this.#checkpointer = new Checkpointer(cache);
   }
 
   async run(job: Job, signal: AbortSignal | undefined): Promise<JobEnd> {
@@ -129,20 +132,28 @@ export class Scheduler {
     } while (this.#errands.length > 0 && performance.now() < until);
   }
 
-  async #step(planned: readonly Share[]): Promise<void> {
+  async #step(shares: readonly Share[]): Promise<void> {
+    const jobs = shares.map(({ running }) => running);
+    if (!(await this.#checkpointer.around(jobs, () => this.#evaluate(shares)))) await this.admission.makeRoom();
+  }
+
+  /** False if the pool is full. */
+  async #evaluate(planned: readonly Share[]): Promise<boolean> {
     const onlyStreams = planned.every(({ running }) => running.pending === 1 && running.job.output);
     const speculator = onlyStreams ? this.speculator : undefined;
     const guessingAt = performance.now();
     const guesses = speculator && (await speculator.guess(planned.map(({ running }) => running)));
     const shares = planned.map((share, index) => ({ ...share, guessed: guesses?.[index] ?? 0 }));
     // A job that ended while guesses were made has let go of its sampler.
-    if (shares.some(({ running }) => running.job.ended)) return;
+    if (shares.some(({ running }) => running.job.ended)) return true;
 
     const startedAt = performance.now();
     const result = await this.#decode(shares);
-    if (result.status === "full") return this.admission.makeRoom();
-    if (result.status === "interrupted")
-      return shares.forEach(({ running }) => void this.cache.rollBack(running.sequence));
+    if (result.status === "full") return false;
+    if (result.status === "interrupted") {
+      for (const { running } of shares) this.cache.rollBack(running.sequence);
+      return true;
+    }
 
     const elapsed = performance.now() - startedAt;
     const outcomes = shares.map((share, index) => ({
@@ -157,8 +168,7 @@ export class Scheduler {
         elapsed,
       );
     this.#deliver(outcomes);
-    for (const { job, sequence } of shares.map(({ running }) => running))
-      if (this.#checkpointsOf(job).includes(sequence.length)) await this.cache.checkpoint(sequence);
+    return true;
   }
 
   async #stepTile(running: RunningJob): Promise<void> {
@@ -185,18 +195,14 @@ export class Scheduler {
     const prefills = active.filter(({ pending }) => pending > 1);
     const streams = active.length - prefills.length;
     const pace = streams === 0 && prefills.every(({ job }) => job.output && !job.background) ? ALONE : SHARED;
-    const wanted = prefills.map(({ job, sequence }) => {
-      const stop = this.#checkpointsOf(job).find((at) => at > sequence.length) ?? job.length;
+    const wanted = prefills.map((running) => {
+      const { job, sequence } = running;
+      const stop = this.#checkpointer.nextStop(running);
       return Math.min(stop, job.length, stretchEnd(job.contents, sequence.length)) - sequence.length;
     });
     const counts = this.pacer.share(wanted, pace, this.context.info.batchSize - streams);
     const shares = active.map((running) => ({ running, count: counts[prefills.indexOf(running)] ?? 1, guessed: 0 }));
     return shares.filter(({ count }) => count > 0);
-  }
-
-  /** The lengths at which a prefill stops, to be saved. */
-  #checkpointsOf(job: Job): readonly number[] {
-    return this.cache.memory.needsCheckpoints ? job.contents.boundaries : [];
   }
 
   #decode(shares: readonly Share[]): Promise<DecodeResult> {

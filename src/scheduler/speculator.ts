@@ -65,7 +65,7 @@ export class Speculator {
     const times = this.#timesOf(outcomes.length);
     const guesses = outcomes.reduce((sum, { guessed }) => sum + guessed, 0);
     times.record(guesses, stepMs);
-    const spent = times.cost(guesses) + guessingMs / times.plainMs;
+    const spent = (guesses > 0 ? stepMs / times.plainMs : 1) + guessingMs / times.plainMs;
     for (const { running, guessed, confirmed, sampled } of outcomes) {
       const balance = this.#balanceOf(running) + 1 + confirmed - spent + ACCOUNT.allowance;
       this.#balances.set(running.sequence.id, Math.min(ACCOUNT.most, Math.max(ACCOUNT.least, balance)));

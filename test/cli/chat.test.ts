@@ -31,7 +31,7 @@ test("a piped chat with the real model recalls, and shows what was reused", asyn
   );
   expect(status).toBe(0);
   expect(stdout.trim().split("\n").at(-1)).toContain("Biscuit");
-  expect(stderr).toMatch(/first token in \d+ ms · [\d.]+ tokens\/s · window \d+\/4096/);
+  expect(stderr).toMatch(/first token in \d+ ms · [\d.]+ tokens\/s · window \d+\/8192/);
   expect(counts(stderr)[1]).toEqual([expect.toSatisfy((n) => n > 40), expect.toSatisfy((n) => n < 20)]);
 });
 

@@ -6,7 +6,7 @@ import { defaultThreads } from "../../src/llama";
 import { expectColdEqual, failsWith, MEMORY_KINDS, short, tinyEngine, watchDecodes } from "../support/engines";
 import { words } from "../support/random";
 
-const prompt = words(60, 1);
+const prompt = words(80, 1);
 
 test.each(MEMORY_KINDS)(
   "on %s memory (%s), a text goes on from its owner's earlier tokens, and from nobody else's",

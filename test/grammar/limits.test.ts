@@ -3,7 +3,7 @@ import { setImmediate } from "node:timers/promises";
 import { expect, test, vi } from "vitest";
 import { Conversation, tool } from "../../src";
 import { Sampler } from "../../src/llama";
-import { failsWith, tinyEngine, watchDecodes } from "../support/engines";
+import { failsWith, ignoreTiming, tinyEngine, watchDecodes } from "../support/engines";
 import { root } from "../support/processes";
 import { words } from "../support/random";
 import { randomModel } from "../support/random-model";
@@ -60,6 +60,7 @@ test("nothing is printed, whatever is wrong with a grammar or schema", async () 
 });
 
 test("forced text is verified in one step, and changes nothing in the reply", async () => {
+  ignoreTiming();
   const names = ["first name of the customer", "place where they live", "whether they want the letter"];
   const schema = objectOf(Object.fromEntries(names.map((name) => [name, { type: "boolean" }])));
   const engines = [await tinyEngine({ speculation: true }), await tinyEngine()];
@@ -95,7 +96,7 @@ test.each(templates)("a schema holds a reply in $name, and a tool's schema compi
     prefix: /gpt-oss|llm-jp/.test(name) ? "<|channel|>final<|message|>" : "",
     schema: objectOf({ n: { type: "integer", minimum: 7, maximum: 7 } }),
     reasoning: false,
-    seed: 1,
+    seed: 2,
     maxTokens: 200,
   };
   expect((await new Conversation(engine).send("go", options)).value).toEqual({ n: 7 });

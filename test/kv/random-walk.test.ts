@@ -28,6 +28,7 @@ test.each(cases)(
         time: 0,
       }));
       for (const prompt of prompts) await engine.generate(prompt, { maxTokens: 1 }, {});
+      await engine.idle();
       return engine.stats().bytes.live;
     };
     const clean = await flush();

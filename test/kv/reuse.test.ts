@@ -71,7 +71,7 @@ describe.each(MEMORY_KINDS)("%s memory (%s)", (kind, architecture) => {
       replies.push(await chat.send(words(40, turn + 1), short));
       await engine.idle();
     }
-    expect((await chat.regenerate(short)).usage.evaluatedTokens).toBeLessThan(10);
+    expect((await chat.regenerate(short)).usage.cachedTokens).toBeGreaterThanOrEqual(length(replies[3]) - 1);
     const edited = await chat.edit(chat.messages[2].id, "something else", short);
     expect(edited.usage.cachedTokens).toBeGreaterThanOrEqual(length(replies[0]));
     await chat.checkout(replies[4].message.id);

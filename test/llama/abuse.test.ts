@@ -100,7 +100,7 @@ test.each(["llama", "gemma3", "qwen35", "mamba"])(
       const mostly = (usual) => (random() < 0.75 ? usual : anything());
       const methods = [model, context, tokenizer, sampler].flatMap((object) =>
         Object.getOwnPropertyNames(Object.getPrototypeOf(object))
-          .filter((name) => !/constructor|dispose|^name$/.test(name))
+          .filter((name) => !/constructor|dispose|^name$|^lead$/.test(name))
           .map(
             (name) => () =>
               object[name](

@@ -20,7 +20,7 @@ test("downloads a GGUF into the standard cache, with progress, and then opens it
     /^\.\.\/\.\.\/\.\.\/blobs\/\w{64}$/,
   );
   hub.stop();
-  expect((await openEngine("hf:me/model:Q8_0")).contextSize).toBe(4096);
+  expect((await openEngine("hf:me/model:Q8_0")).contextSize).toBe(32_768);
   await expect(loadEngine("hf:me/model:Q4_K_M")).rejects.toEqual(failsWith("DOWNLOAD_FAILED", /not cached/));
 });
 

@@ -7,6 +7,7 @@ import {
   coldEvaluator,
   expectColdEqual,
   failsWith,
+  ignoreTiming,
   maxDifference,
   short,
   TOLERANCE,
@@ -35,15 +36,6 @@ const guessesIn = ({ batches }) =>
     .slice(2)
     .flat()
     .filter((tokens) => tokens > 1).length;
-
-/** On a model this small, the measured costs are noise. */
-function ignoreTiming() {
-  const { learn } = Speculator.prototype;
-  const timing = vi.spyOn(Speculator.prototype, "learn").mockImplementation(function (outcomes) {
-    learn.call(this, outcomes, 0, 1000);
-  });
-  onTestFinished(() => timing.mockRestore());
-}
 
 test.each(["llama", "gemma3", "lfm2", "qwen35", "qwen4exp"])(
   "on %s, the same seeds give the same replies, in fewer steps, and the cache stays exact",
@@ -115,7 +107,7 @@ async function timePerToken({ chances, costOfGuess, draftCost = 0 }) {
   }));
   const produced = chances.map(() => 0);
   let elapsed = 0;
-  for (let step = 0; step < 400; step++) {
+  for (let step = 0; step < 600; step++) {
     drafted = 0;
     const outcomes = (await speculator.guess(streams)).map((guessed, index) => {
       let confirmed = 0;

@@ -80,8 +80,8 @@ test.each([
     response_format: { type: "json_schema", json_schema: { schema } },
     reasoning_effort: "none",
     parallel_tool_calls: false,
-    n: 12,
-    seed: 1,
+    n: 16,
+    seed: 20,
     temperature: 2,
   };
   const answers = (await client.chat.completions.create(request)).choices.flatMap(

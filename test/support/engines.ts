@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { expect, onTestFinished, vi } from "vitest";
 import { loadEngine } from "../../src";
 import { Context, Model, Tokenizer } from "../../src/llama";
+import { Speculator } from "../../src/scheduler/speculator";
 import { randomModel } from "./random-model";
 
 export const MEMORY_KINDS = [
@@ -100,4 +101,13 @@ export async function expectColdEqual(model, draws, options = {}) {
   const cold = await coldEvaluator(model, options);
   expect(draws.length).toBeGreaterThan(0);
   for (const { tokens, logits } of draws) expect(maxDifference(logits, await cold(tokens))).toBeLessThan(TOLERANCE);
+}
+
+/** On a model this small, the costs that speculation measures are noise. */
+export function ignoreTiming() {
+  const { learn } = Speculator.prototype;
+  const timing = vi.spyOn(Speculator.prototype, "learn").mockImplementation(function (outcomes) {
+    learn.call(this, outcomes, 0, 1000);
+  });
+  onTestFinished(() => timing.mockRestore());
 }

@@ -104,7 +104,14 @@ export class WholeHistory {
     const { before, text } = splitContinued(this.known.map(({ message }) => message));
     const expected = { role: reply.role, content: text + reply.content, toolCalls: reply.toolCalls, reasoning };
     const id = hashAfter(before.at(-1)?.id, expected);
-    const message = await messageOf(setting.engine, id, expected, text ? undefined : reply);
+    const comesBackWhole = !text && reasoning === reply.reasoning;
+    const message = await messageOf(
+      setting.engine,
+      id,
+      expected,
+      text ? undefined : reply,
+      comesBackWhole ? reply.tokens : undefined,
+    );
     const view = viewWith([message], viewOf(before.length, this.view.pinned, this.view.at));
     const [last, next] = [this.#lastReply, { asked: this.asked, window }];
     const altered = last?.isOwn ? undefined : last;
@@ -140,9 +147,21 @@ export class WholeHistory {
   }
 }
 
-async function messageOf(engine: Engine, id: string, input: MessageInput & Unsent, unsent?: Unsent): Promise<Message> {
+async function messageOf(
+  engine: Engine,
+  id: string,
+  input: MessageInput & Unsent,
+  unsent?: Unsent,
+  tokens?: number,
+): Promise<Message> {
   const { time = Date.now(), tokenIds = input.tokenIds } = unsent ?? {};
-  return freezeMessage({ ...(input as ReadMessage), id, time, tokenIds, tokens: await countMessage(engine, input) });
+  return freezeMessage({
+    ...(input as ReadMessage),
+    id,
+    time,
+    tokenIds,
+    tokens: tokens ?? (await countMessage(engine, input)),
+  });
 }
 
 /** The system messages that open the chat, and the latest other one. Some clients add one each turn, and cannot all stay. */
