@@ -1,4 +1,6 @@
 cmake_minimum_required(VERSION 3.19)
+# Without this, a binary needs the macOS that built it. ggml's back ends need 13.3.
+set(CMAKE_OSX_DEPLOYMENT_TARGET 13.3 CACHE STRING "")
 project(kvchat C CXX)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -13,9 +15,15 @@ option(LLAMA_ALL_WARNINGS "" OFF)
 option(LLAMA_OPENSSL "" OFF)
 option(LLAMA_SUBPROCESS "" OFF)
 option(GGML_OPENMP "Contexts own a ggml thread pool instead" OFF)
+option(GGML_CUDA_NCCL "The back end would load only where NCCL is installed" OFF)
 
-if(NOT MSVC)
-  # AssertionTrap throws through ggml's C frames.
+if(MSVC)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:/utf-8;/bigobj>")
+endif()
+# AssertionTrap throws through ggml's C functions.
+if(MSVC)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:/EHc->)
+else()
   add_compile_options($<$<COMPILE_LANGUAGE:C>:-fexceptions>)
 endif()
 
@@ -32,12 +40,14 @@ file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 add_library(kvchat SHARED ${sources} ${CMAKE_JS_SRC})
 set_target_properties(kvchat PROPERTIES PREFIX "" SUFFIX ".node")
 target_include_directories(kvchat SYSTEM PRIVATE ${CMAKE_JS_INC} vendor/llama.cpp/src vendor/llama.cpp/ggml/src)
-target_compile_definitions(kvchat PRIVATE NAPI_CPP_EXCEPTIONS NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
+target_compile_definitions(kvchat PRIVATE NAPI_CPP_EXCEPTIONS NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS NOMINMAX)
 target_link_libraries(kvchat PRIVATE llama llama-common mtmd vendor::stb xgrammar ${CMAKE_JS_LIB})
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Node unloads an addon when the last worker that used it ends, while ggml's handlers stay installed.
   target_link_options(kvchat PRIVATE "LINKER:-z,nodelete" "LINKER:--exclude-libs,ALL")
+elseif(APPLE)
+  target_link_options(kvchat PRIVATE "SHELL:-undefined dynamic_lookup")
 endif()
 
 if(MSVC AND CMAKE_JS_NODELIB_DEF AND CMAKE_JS_NODELIB_TARGET)

@@ -1,5 +1,8 @@
 import { defineConfig } from "vitest/config";
 
+// Test files and the programs that they start then run on that Node.
+if (process.env.KVCHAT_TEST_NODE) process.execPath = process.env.KVCHAT_TEST_NODE;
+
 export default defineConfig({
   test: {
     include: ["test/**/*.test.ts"],

@@ -159,6 +159,8 @@ export enum TokenFlag {
 export interface Addon {
   initialize(errorClass: new (code: never, message: string) => Error, backendFolders: string[]): void;
   close(): void;
+  /** What the back ends logged as they started. */
+  startupErrors(): string;
   physicalCores(): number;
   cpuFeatures(): string[];
   devices(): Device[];

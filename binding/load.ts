@@ -1,4 +1,4 @@
-import { existsSync } from "node:fs";
+import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { KvchatError } from "../src/core/errors";
 import type { Addon } from "./addon";
@@ -15,7 +15,7 @@ export function addon(): Addon {
   } catch (cause) {
     throw missingAddon(`${path} does not load here (${(cause as Error).message})`, cause);
   }
-  native.exports.initialize(KvchatError, [dirname(path), ...cudaFolders()]);
+  native.exports.initialize(KvchatError, backendFolders(dirname(path)));
   // Static destructors run at exit, and must not pull memory from under a decode.
   process.once("exit", () => native.exports.close());
   loaded = native.exports;
@@ -47,9 +47,22 @@ export function packageRoot(): string | undefined {
   return own.find((folder) => existsSync(join(folder, "native/addon.cpp"))) ?? installedFolder("kvchat");
 }
 
-function cudaFolders(): string[] {
-  const folder = installedFolder(`kvchat-cuda-${platformName()}`);
-  return folder ? [folder] : [];
+/** The packages with a GPU back end that are installed. One of another version would not match the addon's ggml. */
+export function gpuPackages(): { name: string; folder: string; isUsable: boolean }[] {
+  const versionOf = (folder: string | undefined): string | undefined =>
+    folder && JSON.parse(readFileSync(join(folder, "package.json"), "utf8")).version;
+  return ["cuda", "vulkan"].flatMap((gpu) => {
+    const name = `kvchat-${gpu}-${platformName()}`;
+    const folder = installedFolder(name);
+    return folder ? { name, folder, isUsable: versionOf(folder) === versionOf(packageRoot()) } : [];
+  });
+}
+
+/** A back end that was built beside the addon takes the place of its package. */
+function backendFolders(own: string): string[] {
+  const isBuilt = (folder: string): boolean =>
+    readdirSync(folder).some((name) => name.includes("ggml-") && existsSync(join(own, name)));
+  return [own, ...gpuPackages().flatMap(({ folder, isUsable }) => (isUsable && !isBuilt(folder) ? folder : []))];
 }
 
 function installedFolder(name: string): string | undefined {

@@ -7,8 +7,23 @@ option(GGML_LLAMAFILE "" ON)
 option(GGML_CUDA_GRAPHS "" ON)
 option(GGML_ALL_WARNINGS "" OFF)
 
+if(MSVC)
+  # cmake-js asks for a C runtime in each file. ggml passes a FILE* to the addon, so they must share one.
+  set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreadedDLL)
+  set(CMAKE_INSTALL_SYSTEM_RUNTIME_LIBS_SKIP ON)
+  include(InstallRequiredSystemLibraries)
+  file(COPY ${CMAKE_INSTALL_SYSTEM_RUNTIME_LIBS} DESTINATION "${CMAKE_BINARY_DIR}/Release")
+elseif(APPLE)
+  add_link_options("LINKER:-x" "LINKER:-dead_strip")
+else()
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-ffunction-sections;-fdata-sections>")
+  add_link_options(-s "LINKER:--gc-sections")
+endif()
+
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 set(CMAKE_INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+# A build for this machine finds a toolkit's libraries where the linker did.
+option(CMAKE_INSTALL_RPATH_USE_LINK_PATH "" OFF)
 # A generator expression keeps Visual Studio from adding a folder of its own.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/$<CONFIG>")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/$<CONFIG>")

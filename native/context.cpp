@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "devices.h"
+#include "exit.h"
 
 namespace kvchat {
 namespace {
@@ -58,6 +59,7 @@ Napi::Value create(const Call& call) {
     static std::mutex creating;
     std::lock_guard lock(creating);
     open(*context, params, sharesThreads);
+    freeAtExit(context, [opened = context.get()] { opened->free(); });
     return 0;
   };
   return context->lane.run(call.Env(), {work, [context](Napi::Env env) { return wrap(env, context); }});

@@ -93,8 +93,9 @@ Napi::Value decode(const Call& call) {
   context->outputs.clear();
   const auto work = [context, step = std::move(step), sampled] {
     const int32_t status = process(*context, LLAMA_PROCESS_TYPE_DECODE);
-    if (status == kFull || status == kInterrupted) return status;
+    // A device may still be at work, even on an interrupted batch.
     llama_synchronize(context->llama);
+    if (status == kFull || status == kInterrupted) return status;
     context->outputs = step.outputs;
     for (const auto& draw : step.draws) {
       drawTokens(*context, draw, sampled.data[draw.run], sampled.data[sampled.size / 2 + draw.run]);

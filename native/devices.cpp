@@ -2,8 +2,14 @@
 
 #include <common.h>
 
+#include "model_log.h"
+
 namespace kvchat {
 namespace {
+
+std::string errorsInLoading;
+
+Napi::Value startupErrors(const Call& call) { return Napi::String::New(call.Env(), errorsInLoading); }
 
 Napi::Value physicalCores(const Call& call) {
   return Napi::Number::New(call.Env(), common_cpu_get_num_physical_cores());
@@ -40,6 +46,8 @@ void loadBackends([[maybe_unused]] Napi::Value folders) {
 #ifdef GGML_BACKEND_DL
   forEach(folders, [](Napi::Value folder) { ggml_backend_load_all_from_path(text(folder).c_str()); });
 #endif
+  ggml_backend_dev_count();  // Starts the backends that are linked in.
+  errorsInLoading = Log::errors();
   // With no backend registered, llama_backend_init would search the current directory for one.
   if (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) == nullptr) {
     throw Failure("ADDON_MISSING",
@@ -48,6 +56,7 @@ void loadBackends([[maybe_unused]] Napi::Value folders) {
 }
 
 void defineDevices(Napi::Object exports) {
+  define(exports, "startupErrors", startupErrors);
   define(exports, "physicalCores", physicalCores);
   define(exports, "cpuFeatures", cpuFeatures);
   define(exports, "devices", devices);

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "context.h"
+#include "exit.h"
 
 namespace kvchat {
 namespace {
@@ -74,6 +75,7 @@ Napi::Value load(const Call& call) {
     if (planned) fit(*model, path, params, *planned);
     model->llama.reset(llama_model_load_from_file(path.c_str(), params));
     if (!model->llama) throw Failure("INVALID_MODEL", Log::errors());
+    freeAtExit(model, [loaded = model.get()] { loaded->llama.reset(); });
     for (const auto& adapterPath : adapterPaths) loadAdapter(*model, adapterPath);
     return 0;
   };

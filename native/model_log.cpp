@@ -17,9 +17,9 @@ thread_local std::string threadErrors;
 void Log::install() {
   common_log_set_verbosity_thold(-1);
   const auto keep = [](ggml_log_level level, const char* line, void*) {
-    if (threadLog == nullptr) return;
-    if (level == GGML_LOG_LEVEL_ERROR) threadErrors += line;
-    if (!threadLog->enabled_ || level == GGML_LOG_LEVEL_DEBUG) return;
+    constexpr size_t kEnough = 1 << 16;
+    if (level == GGML_LOG_LEVEL_ERROR && threadErrors.size() < kEnough) threadErrors += line;
+    if (!threadLog || !threadLog->enabled_ || level == GGML_LOG_LEVEL_DEBUG) return;
     std::lock_guard lock(threadLog->mutex_);
     threadLog->lines_ += line;
   };

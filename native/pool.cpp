@@ -10,7 +10,11 @@
 #include <map>
 
 #include "context.h"
+#include "device_copies.h"
 #include "pages.h"
+
+// From large-pool.patch.
+extern void (*llama_on_cache_buffer)(ggml_backend_buffer_t);
 
 namespace kvchat {
 namespace {
@@ -103,6 +107,7 @@ void Pool::install() {
   type.iface.alloc_buffer = allocate;
   type.iface.get_alignment = [](auto) { return kHuge; };
   llama_host_cache_buft = &type;
+  llama_on_cache_buffer = joinSmallCopies;
 }
 
 llama_context* Pool::open(llama_model* model, const llama_context_params& params) {

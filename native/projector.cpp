@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "context.h"
+#include "exit.h"
 #include "pixels.h"
 
 namespace kvchat {
@@ -90,6 +91,7 @@ Napi::Value create(const Call& call) {
     projector->mtmd.reset(mtmd_init_from_file(path.c_str(), projector->model->llama.get(), params));
     if (!projector->mtmd || !mtmd_support_vision(projector->mtmd.get()))
       throw Failure("INVALID_MODEL", path + " is not an image projector for this model. " + Log::errors());
+    freeAtExit(projector, [loaded = projector.get()] { loaded->mtmd.reset(); });
     return 0;
   };
   return projector->lane.run(call.Env(), {work, [projector](Napi::Env env) { return wrap(env, projector); }});

@@ -2,6 +2,9 @@
 
 #include "context.h"
 
+// From large-pool.patch.
+extern thread_local bool llama_state_found_no_room;
+
 namespace kvchat {
 namespace {
 
@@ -93,15 +96,13 @@ Napi::Value restore(const Call& call) {
                      state = span<uint8_t>(call[3])] {
     const auto clear = [&] { llama_memory_seq_rm(target.context->memory(), target.id, -1, -1); };
     if (flags == LLAMA_STATE_SEQ_FLAGS_NONE) clear();
+    llama_state_found_no_room = false;
     const size_t read =
         llama_state_seq_set_data_ext(target.context->llama, state.data, state.size, target.id, flags);
     if (read > 0 && read == state.size && target.last() <= kMaxPosition) return 0;
     clear();
-    const std::string reason = Log::errors();
-    if (reason.find("cells in kv cache") != std::string::npos) {
-      throw Failure("CACHE_FULL", "The context has no room for the saved state");
-    }
-    throw Failure("INVALID_STATE", "The saved state is damaged or from another kind of context. " + reason);
+    if (llama_state_found_no_room) throw Failure("CACHE_FULL", "The context has no room for the saved state");
+    throw Failure("INVALID_STATE", "The saved state is damaged or from another kind of context. " + Log::errors());
   };
   return target.context->lane.run(call.Env(), {work, nullptr, pin(call[3])});
 }

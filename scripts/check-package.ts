@@ -6,7 +6,7 @@ import { cpSync, mkdirSync, mkdtempSync, readFileSync, rmSync, symlinkSync, writ
 import { tmpdir } from "node:os";
 import { dirname, join } from "node:path";
 import { type BuildOptions, buildSync } from "esbuild";
-import { randomModel } from "../test/support/random-model";
+import { CHAT, CHAT_MODULE, chatModel } from "./package-checks/chat";
 import { announce, capture, packageFile, root, run } from "./shell";
 
 const MAX_INSTALLED_BYTES = 60e6;
@@ -14,12 +14,6 @@ const MAX_DEPENDENCIES = 12;
 const scratch = mkdtempSync(join(tmpdir(), "kvchat-package-"));
 const app = join(scratch, "app");
 const CLI = "node_modules/kvchat/dist/src/cli/main.js";
-const CHAT = `loadEngine(process.env.MODEL, { threads: 1 }).then(async (engine) => {
-  const chat = new Conversation(engine);
-  await chat.send("one", { maxTokens: 3 });
-  console.log((await chat.send("two", { maxTokens: 3 })).usage.cachedTokens > 10 ? "warm" : "cold");
-});`;
-const AS_MODULE = `import { Conversation, loadEngine } from "kvchat";\n${CHAT}`;
 
 function runIn(cwd: string, [command, ...args]: string[], env: NodeJS.ProcessEnv = {}): string {
   return execFileSync(command!, args, {
@@ -37,7 +31,7 @@ function expectChat(cwd: string, command: string[], env: NodeJS.ProcessEnv = {})
 function installInto(folder: string, source: string, flags: string[], env: NodeJS.ProcessEnv = {}): void {
   mkdirSync(folder);
   writeFileSync(join(folder, "package.json"), "{}");
-  writeFileSync(join(folder, "chat.mjs"), AS_MODULE);
+  writeFileSync(join(folder, "chat.mjs"), CHAT_MODULE);
   writeFileSync(join(folder, "chat.cjs"), `const { Conversation, loadEngine } = require("kvchat");\n${CHAT}`);
   runIn(folder, ["npm", "install", source, ...flags], env);
 }
@@ -58,7 +52,7 @@ const steps: Record<string, (tarball: string) => void> = {
     const logging =
       'require("kvchat").loadEngine(process.env.MODEL, { logger: console.log }).then((engine) => engine.dispose())';
     assert.match(runIn(app, ["node", "-e", logging]), /CPU_KVCHAT model buffer/);
-    const bytes = Number.parseInt(capture("du", ["-sb", join(app, "node_modules")]), 10);
+    const bytes = Number.parseInt(capture("du", ["-sB1", join(app, "node_modules")]), 10);
     const { dependencies } = JSON.parse(readFileSync(join(root, "package.json"), "utf8"));
     console.log(`${(bytes / 1e6).toFixed(1)} MB installed; ${Object.keys(dependencies).length} direct dependencies`);
     console.log(runIn(app, ["node", CLI, "doctor"]));
@@ -118,7 +112,7 @@ const steps: Record<string, (tarball: string) => void> = {
 };
 
 async function main(names: string[]): Promise<void> {
-  process.env.MODEL = await randomModel({ wholeWords: true, quantization: "Q4_K_M", shape: { width: 256 } });
+  process.env.MODEL = await chatModel();
   const tarball = join(
     scratch,
     capture("npm", ["pack", "--silent", "--pack-destination", scratch]).split("\n").at(-1)!,

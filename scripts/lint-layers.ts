@@ -8,7 +8,7 @@ const LAYERS = [
   ["core"],
   ["grammar"],
   ["llama", "llama/build"],
-  ["models/convert", "models"],
+  ["models/convert", "models/hub", "models"],
   ["prompt", "output"],
   ["kv", "kv/blobs"],
   ["scheduler"],

@@ -41,6 +41,7 @@ export type { EngineStats, LocalEngine } from "./engines/local/local-engine";
 export type { CompleteOptions, TextCompletion } from "./engines/local/raw-completion";
 export type { BlobInfo, BlobStore } from "./kv/blobs/blob-store";
 export type { BlobStats } from "./kv/blobs/deadlines";
+export { type PullOptions, pullModel } from "./models/pull-model";
 export { fromOpenAIMessages } from "./protocols/documents";
 export type { HitCounts } from "./scheduler/admission";
 export { fileStore } from "./stores/file";

@@ -1,7 +1,7 @@
 import { join } from "node:path";
 import { parseArgs } from "node:util";
 import { expectOneOf } from "../core/checks";
-import { compileAddon, GPU_BUILDS } from "../llama/build/compile";
+import { compileAddon, GPU_BUILDS, settingsFor } from "../llama/build/compile";
 import { requireToolchain } from "../llama/build/toolchain";
 import { GPUS, packageRoot } from "../llama/devices";
 import { note } from "./terminal";
@@ -17,9 +17,8 @@ export async function run(args: string[]): Promise<void> {
   const gpu = values.gpu === undefined ? undefined : expectOneOf(values.gpu.toLowerCase(), "--gpu", GPUS);
   requireToolchain(gpu && GPU_BUILDS[gpu].tools);
   const chosen = gpu ?? (process.platform === "darwin" ? "metal" : undefined);
-  const backends = GPUS.map((each) => [GPU_BUILDS[each].option, each === chosen ? "ON" : "OFF"]);
   const defined = (values.define ?? []).map((setting) => setting.split(/=(.*)/s));
   const root = packageRoot()!;
-  compileAddon(root, join(root, "build"), Object.fromEntries([...backends, ...defined]));
+  compileAddon(root, join(root, "build"), { ...settingsFor(chosen), ...Object.fromEntries(defined) });
   note('Built. "kvchat doctor" shows what it finds.');
 }

@@ -1,5 +1,6 @@
 import { basename } from "node:path";
 import { parseArgs } from "node:util";
+import { idleBackends } from "../llama/backends";
 import { addonPath, cpuSupport, devices, platformName } from "../llama/devices";
 import { defaultThreads } from "../llama/threads";
 import { megabytes, printFields } from "./terminal";
@@ -13,10 +14,11 @@ export async function run(args: string[]): Promise<void> {
   parseArgs({ args });
   printFields({ Platform: `${platformName()}, Node ${process.versions.node}`, Binary: addonPath() });
   const { features, attentionKernel, matrixKernel } = cpuSupport();
-  const { sharedObjects } = process.report.getReport() as { sharedObjects: string[] };
+  // Bun and Deno may leave these out.
+  const { sharedObjects = [] } = process.report.getReport() as { sharedObjects?: string[] };
   const variant = sharedObjects.map((path) => /ggml-cpu-(.+)\.\w+$/.exec(basename(path))?.[1]).find(Boolean);
   printFields({
-    "CPU variant": variant ?? "built for this machine",
+    "CPU variant": variant ?? "not named",
     Features: features.join(" "),
     Attention: attentionKernel ? OURS : "llama.cpp's own (the kernel needs AVX2 or NEON)",
     Matrices: matrixKernel ? OURS : "llama.cpp's own (the kernel is for AVX2 or later, without AMX)",
@@ -24,4 +26,5 @@ export async function run(args: string[]): Promise<void> {
   });
   for (const { backend, description, freeBytes } of devices())
     printFields({ Device: `${backend}: ${description}, ${megabytes(freeBytes)} free` });
+  for (const { gpu, reason } of idleBackends()) printFields({ "Not in use": `${gpu}: ${reason}.` });
 }

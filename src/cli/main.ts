@@ -11,6 +11,7 @@ interface Command {
 const commands: Record<string, { summary: string; load(): Promise<Command> }> = {
   chat: { summary: "Chat with a model in the terminal", load: () => import("./chat.js") },
   serve: { summary: "Serve a model over OpenAI's HTTP API", load: () => import("./serve.js") },
+  models: { summary: "List, fetch or remove downloaded models", load: () => import("./models.js") },
   inspect: { summary: "Check and describe a saved conversation", load: () => import("./inspect.js") },
   doctor: { summary: "Show the binary, devices and threads in use", load: () => import("./doctor.js") },
   build: { summary: "Compile the addon, for this CPU or for a GPU", load: () => import("./build.js") },

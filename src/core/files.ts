@@ -1,6 +1,10 @@
 import { randomUUID } from "node:crypto";
 import { type FileHandle, mkdir, open, readdir, rename, rm } from "node:fs/promises";
 import { dirname } from "node:path";
+import { setTimeout } from "node:timers/promises";
+import { hasCode } from "./errors";
+
+const IN_USE_MS = 10_000;
 
 export interface WriteOptions {
   /** Readable by the owner alone, as are the folders made for it. */
@@ -22,12 +26,26 @@ export async function writeAtomically(
       await write(file);
       if (durable) await file.sync();
     });
-    await rename(temporary, path);
+    await replaceFile(temporary, path);
   } finally {
     await rm(temporary, { force: true });
   }
   if (durable) await syncFolder(dirname(path));
   if (durable && firstCreated) await syncFolder(dirname(firstCreated));
+}
+
+/** Windows refuses to replace a file while anyone has it open, as a reader or a virus scanner may for a moment. */
+export async function replaceFile(from: string, to: string): Promise<void> {
+  const giveUpAt = performance.now() + IN_USE_MS;
+  for (let pause = 1; ; pause = Math.min(2 * pause, 100)) {
+    try {
+      return await rename(from, to);
+    } catch (error) {
+      const isInUse = process.platform === "win32" && ["EPERM", "EACCES", "EBUSY"].some((code) => hasCode(error, code));
+      if (!isInUse || performance.now() > giveUpAt) throw error;
+      await setTimeout(pause * Math.random());
+    }
+  }
 }
 
 /** Makes a new name in the folder durable. Windows cannot open a folder, and needs no such step. */

@@ -14,14 +14,17 @@ export function devices(): Device[] {
   return addon().devices();
 }
 
+export function isDeviceOf(gpu: Gpu, { isGpu, backend }: Device): boolean {
+  return isGpu && BACKEND_NAMES[gpu].test(backend);
+}
+
 /** Whether layers go on a GPU. One that is asked for, by kind or by a number of layers, must be there. */
 export function usesGpu(gpu: Gpu | false | undefined, gpuLayers: number | undefined): boolean {
   if (gpu === false || gpuLayers === 0) return false;
-  const wanted = gpu === undefined ? /./ : BACKEND_NAMES[gpu];
-  if (devices().some(({ isGpu, backend }) => isGpu && wanted.test(backend))) return true;
+  if (devices().some((device) => (gpu ? isDeviceOf(gpu, device) : device.isGpu))) return true;
   if (gpu === undefined && gpuLayers === undefined) return false;
   const build = `Run "npx kvchat build --gpu ${gpu ?? GPUS.join("|")}" where its toolkit and driver are installed`;
-  const advice = `${build}, then check with "npx kvchat doctor"`;
+  const advice = `${build}. "npx kvchat doctor" says why an installed back end is not in use`;
   throw new KvchatError("UNSUPPORTED", `This build of kvchat finds no ${gpu ?? "GPU"} device. ${advice}.`);
 }
 

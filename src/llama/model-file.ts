@@ -4,6 +4,10 @@ import { readRange, withFile } from "../core/files";
 
 const SHARD = /-\d{5}-of-(\d{5})\.gguf$/;
 
+export function isHubName(source: string): boolean {
+  return /^hf:/i.test(source);
+}
+
 /** Every file of a split model, given any one of them; otherwise just `path`. */
 export function shardsOf(path: string): string[] {
   const total = SHARD.exec(path)?.[1];
@@ -14,6 +18,11 @@ export function shardsOf(path: string): string[] {
 
 /** Names the faults that llama.cpp would only report as "failed to load". */
 export async function requireGguf(path: string): Promise<void> {
+  if (isHubName(path))
+    throw new KvchatError(
+      "INVALID_ARGUMENT",
+      `A file's path is needed here, which pullModel("${path}") from "kvchat" gives`,
+    );
   const start = await readStart(path);
   if (start.startsWith("GGUF")) return;
   if (start === "") throw new KvchatError("INVALID_MODEL", `${path} is empty. Download it again.`);

@@ -1,9 +1,9 @@
 import { constants } from "node:fs";
-import { link, mkdir, open, readFile, rename, rm } from "node:fs/promises";
+import { link, mkdir, open, readFile, rm } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { digest } from "../core/digest";
 import { hasCode, KvchatError } from "../core/errors";
-import { ifMissing, namesIn, readRange, syncFolder, withFile, writeAll } from "../core/files";
+import { ifMissing, namesIn, readRange, replaceFile, syncFolder, withFile, writeAll } from "../core/files";
 import { type Line, parseLog, successorOf } from "./json-lines";
 import type { StoredRecord, StoreKey } from "./store";
 
@@ -108,7 +108,7 @@ export class LogFile {
   }
 
   async #moveIntoPlace(version: string): Promise<void> {
-    await rename(this.#stagedPath(version), this.path).catch(ifMissing);
+    await replaceFile(this.#stagedPath(version), this.path).catch(ifMissing);
     await syncFolder(dirname(this.path));
   }
 

@@ -96,7 +96,7 @@ test.each(templates)("a schema holds a reply in $name, and a tool's schema compi
     prefix: /gpt-oss|llm-jp/.test(name) ? "<|channel|>final<|message|>" : "",
     schema: objectOf({ n: { type: "integer", minimum: 7, maximum: 7 } }),
     reasoning: false,
-    seed: 2,
+    seed: 4,
     maxTokens: 200,
   };
   expect((await new Conversation(engine).send("go", options)).value).toEqual({ n: 7 });

@@ -22,6 +22,8 @@ export const TOLERANCE = Number(process.env.KVCHAT_TEST_TOLERANCE ?? 0.005);
 export const short = { maxTokens: 6, temperature: 1, seed: 1, logitBias: { 2048: -Infinity, 2049: -Infinity } };
 
 const threads = Number(process.env.KVCHAT_TEST_THREADS ?? 1);
+/** On a build with a GPU, the tests put this many layers on it, instead of all. */
+const gpuLayers = process.env.KVCHAT_TEST_GPU_LAYERS && Number(process.env.KVCHAT_TEST_GPU_LAYERS);
 
 function disposedAfterTest(resource) {
   onTestFinished(() => resource.dispose());
@@ -29,7 +31,7 @@ function disposedAfterTest(resource) {
 }
 
 export async function openEngine(source, options = {}) {
-  return disposedAfterTest(await loadEngine(source, options));
+  return disposedAfterTest(await loadEngine(source, { gpuLayers, ...options }));
 }
 
 export async function tinyEngine(options = {}, model = {}) {
@@ -37,7 +39,7 @@ export async function tinyEngine(options = {}, model = {}) {
 }
 
 export async function tinyContext(options = {}, modelOptions = {}) {
-  const model = disposedAfterTest(await Model.load(await randomModel(modelOptions)));
+  const model = disposedAfterTest(await Model.load(await randomModel(modelOptions), { gpuLayers }));
   const context = disposedAfterTest(await Context.create(model, { size: 512, sequences: 3, threads, ...options }));
   return { model, context, tokenizer: new Tokenizer(model) };
 }

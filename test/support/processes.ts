@@ -8,7 +8,11 @@ export const cli = join(root, "dist/src/cli/main.js");
 
 /** Runs Node in the project's folder, where `require("kvchat")` is the built package. */
 export async function runNode(args, { input = "", env = {}, cwd = root } = {}) {
-  const child = spawn(process.execPath, args, { cwd, env: { ...process.env, ...env }, timeout: 100_000 });
+  const child = spawn(process.env.KVCHAT_TEST_NODE ?? process.execPath, args, {
+    cwd,
+    env: { ...process.env, ...env },
+    timeout: 100_000,
+  });
   child.stdin.end(input);
   const [stdout, stderr, [status, signal]] = await Promise.all([
     text(child.stdout),

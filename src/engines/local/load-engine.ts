@@ -11,7 +11,7 @@ import type { Model, ModelOptions } from "../../llama/model";
 import { requireGguf } from "../../llama/model-file";
 import { cellBytes, hostBytes, poolNeeds } from "../../llama/pool-size";
 import { MAX_TILE_CELLS, Projector } from "../../llama/projector";
-import { openModel, resolveProjector } from "../../models/resolve";
+import { openModel, resolveFiles } from "../../models/resolve";
 import { HistoryDrafter } from "../../scheduler/history-drafter";
 import { ModelDrafter } from "../../scheduler/model-drafter";
 import { MAX_GUESSES } from "../../scheduler/speculator";
@@ -49,12 +49,13 @@ export async function loadEngine(source: string, options: EngineOptions = {}): P
     );
   };
   try {
-    const projector = settings.projector ?? (await resolveProjector(source, { onProgress, signal }));
+    const files = await resolveFiles(source, { onProgress, signal }, settings.projector === undefined);
+    const projector = settings.projector ?? files.projector;
     if (projector) await requireGguf(projector);
     const contextOf = (poolSize: number): ContextOptions => contextFor(settings, poolSize, projector);
     // On a GPU, layers come before a pool that nobody has asked for.
     const fitFor = contextOf(settings.poolSize ?? settings.contextSize ?? WINDOW.usual);
-    const model = await load(source, { gpuLayers, adapters, fitFor });
+    const model = await load(files.model, { gpuLayers, adapters, fitFor });
     const fingerprint = await fingerprinter(model, kvType, projector || undefined);
     const template = await ChatTemplate.load(model, settings.chatTemplate);
     const draft = draftSource === undefined ? undefined : await load(draftSource, {});

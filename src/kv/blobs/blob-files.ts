@@ -57,6 +57,7 @@ export class BlobFiles {
       missing.map((part) => this.#framed(part)),
       this.#aheadBytes,
     )) {
+      if (parts === undefined) return void this.counts.skipped++;
       const key = names.keyOf(start, end);
       await this.#put(home, key.startsWith(portion.folder) ? key + portion.tag : key, parts, signal);
       await onPut();
@@ -90,8 +91,8 @@ export class BlobFiles {
     await this.#put(home, noteKey(folderOf(home), this.#model, name), await frameJson(note), signal);
   }
 
-  /** One segment or checkpoint, as a whole blob. */
-  #framed(part: Part): Piece<{ start: number; end: number; parts: Uint8Array[] }> {
+  /** One segment or checkpoint, as a whole blob. It has no `parts` if it has left the cache meanwhile. */
+  #framed(part: Part): Piece<{ start: number; end: number; parts?: Uint8Array[] }> {
     const isSegment = "tokens" in part;
     const kv = {
       fingerprint: this.fingerprint,
@@ -102,8 +103,8 @@ export class BlobFiles {
     return {
       bytes: part.bytes,
       read: async (allocate) => {
-        const data = await part.read(this.store.isLocal ? allocate : allocateFresh);
-        return { start, end, parts: [...(await frameIndex(kv)), ...(await frameData(data))] };
+        const data = await part.read(this.store.isLocal ? allocate : allocateFresh).catch(() => undefined);
+        return { start, end, parts: data && [...(await frameIndex(kv)), ...(await frameData(data))] };
       },
     };
   }

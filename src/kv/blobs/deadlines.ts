@@ -7,7 +7,7 @@ export interface BlobStats {
   /** Reads and writes that failed or ran out of time. */
   failures: number;
   lastFailure: string | undefined;
-  /** Reads that were not tried while the store seemed dead, and writes that found the queue full. */
+  /** Reads that were not tried while the store seemed dead, and writes that found the queue full or their state gone. */
   skipped: number;
 }
 
