@@ -59,8 +59,9 @@ Napi::Object load(Napi::Env env, Napi::Object exports) {
   Dispatcher::attach(env);
   define(exports, "initialize", initialize);
   define(exports, "close", close);
-  for (auto defineGroup : {defineDevices, defineModel, defineTokenizer, defineTemplate, defineSampler,
-                           defineContext, defineDecode, defineSequence, defineProjector, definePool, defineChecksum}) {
+  for (auto defineGroup :
+       {defineDevices, defineModel, defineTokenizer, defineTemplate, defineSampler, defineContext,
+        defineDecode, defineSequence, defineProjector, definePool, defineChecksum}) {
     defineGroup(exports);
   }
   return exports;

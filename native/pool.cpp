@@ -35,7 +35,9 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
   ggml_backend_buffer_t buffer = ggml_backend_cpu_buffer_from_ptr(start, size);
   buffer->buft = type;
   buffer->iface.get_base = [](auto self) -> void* { return roundUp((char*)self->context, kHuge); };
-  buffer->iface.free_buffer = [](auto self) { pages::unreserve((char*)self->context, reservedFor(self->size)); };
+  buffer->iface.free_buffer = [](auto self) {
+    pages::unreserve((char*)self->context, reservedFor(self->size));
+  };
   buffer->iface.clear = [](auto self, uint8_t value) {
     if (value == 0) return pages::reset((char*)self->context, reservedFor(self->size));
     std::memset(ggml_backend_buffer_get_base(self), value, self->size);

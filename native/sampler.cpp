@@ -83,7 +83,9 @@ Napi::Value align(const Call& call) {
   return {};
 }
 
-Napi::Value lead(const Call& call) { return Napi::Number::New(call.Env(), unwrapIdle<Sampler>(call[0])->lead); }
+Napi::Value lead(const Call& call) {
+  return Napi::Number::New(call.Env(), unwrapIdle<Sampler>(call[0])->lead);
+}
 
 // (tokens, matchLength, out): the tokens that followed the last time the sequence ended this way.
 Napi::Value draftFromHistory(const Call& call) {

@@ -102,7 +102,8 @@ Napi::Value restore(const Call& call) {
     if (read > 0 && read == state.size && target.last() <= kMaxPosition) return 0;
     clear();
     if (llama_state_found_no_room) throw Failure("CACHE_FULL", "The context has no room for the saved state");
-    throw Failure("INVALID_STATE", "The saved state is damaged or from another kind of context. " + Log::errors());
+    throw Failure("INVALID_STATE",
+                  "The saved state is damaged or from another kind of context. " + Log::errors());
   };
   return target.context->lane.run(call.Env(), {work, nullptr, pin(call[3])});
 }

@@ -1,7 +1,7 @@
 // Makes what the package ships beside its binaries: dist/, and the source of llama.cpp and XGrammar, pruned and packed.
 import { cpSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { capture, root } from "./shell";
+import { capture, packageFile, root } from "./shell";
 import { compileTypeScript } from "./typescript";
 import { vendored, vendorLlamaCpp } from "./vendor";
 import { vendorXGrammar, xgrammar } from "./vendor-xgrammar";
@@ -44,3 +44,4 @@ for (const path of ["LICENSE", "NOTICE", "3rdparty/dlpack/LICENSE"]) {
 }
 const [picojsonLicense = ""] = readFileSync(join(xgrammar, "3rdparty/picojson/picojson.h"), "utf8").split("#pragma");
 writeFileSync(join(licenses, "xgrammar-3rdparty-picojson-LICENSE"), picojsonLicense);
+cpSync(packageFile("@huggingface/gguf", "LICENSE"), join(licenses, "huggingface-gguf-LICENSE"));

@@ -5,7 +5,7 @@ import {
   readdirSync,
   readFileSync,
   rmSync,
-  symlinkSync,
+  linkSync,
   writeFileSync,
 } from "node:fs";
 import { dirname, join } from "node:path";
@@ -32,9 +32,9 @@ async function workFolder() {
   mkdirSync(join(root, ".cache"), { recursive: true });
   const folder = mkdtempSync(join(root, ".cache/docs-"));
   onTestFinished(() => rmSync(folder, { recursive: true }));
-  symlinkSync(await randomModel({ template: templateNamed("Qwen-Qwen2.5-7B-Instruct") }), join(folder, "model.gguf"));
-  symlinkSync(await randomModel(visionModel("gemma3")), join(folder, "vision.gguf"));
-  symlinkSync(await randomProjector("gemma3"), join(folder, "mmproj.gguf"));
+  linkSync(await randomModel({ template: templateNamed("Qwen-Qwen2.5-7B-Instruct") }), join(folder, "model.gguf"));
+  linkSync(await randomModel(visionModel("gemma3")), join(folder, "vision.gguf"));
+  linkSync(await randomProjector("gemma3"), join(folder, "mmproj.gguf"));
   writeFileSync(join(folder, "photo.png"), noise(1));
   return folder;
 }

@@ -80,7 +80,7 @@ jobs:
         with: { init-shell: none }
       - if: matrix.gpu == 'vulkan'
         run: |
-          micromamba create -y -p "$RUNNER_TEMP/vulkan" -c conda-forge shaderc libvulkan-headers libvulkan-loader spirv-headers
+          micromamba create -y -p "$RUNNER_TEMP/vulkan" -c conda-forge shaderc libvulkan-headers libvulkan-loader spirv-headers 'spirv-tools>=2026.3'
           sdk="$RUNNER_TEMP/vulkan${{ runner.os == 'Windows' && '/Library' || '' }}"
           printf 'VULKAN_SDK=%s\nCMAKE_PREFIX_PATH=%s\n' "$sdk" "$sdk" >> "$GITHUB_ENV"
           echo "$sdk/bin" >> "$GITHUB_PATH"

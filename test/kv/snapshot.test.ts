@@ -54,7 +54,7 @@ test.each(
 test("the file follows the tokens, not the window, and only its owner can read it", async () => {
   const { path, held } = await saved(tinyEngine({ contextSize: 32_000 }));
   expect(statSync(path).size / (held * 512)).toSatisfy((ratio) => ratio > 1 && ratio < 1.15);
-  expect(statSync(path).mode & 0o777).toBe(0o600);
+  if (process.platform !== "win32") expect(statSync(path).mode & 0o777).toBe(0o600);
 });
 
 test("it holds nothing of another conversation that shares its segments", async () => {

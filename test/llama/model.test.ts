@@ -124,13 +124,17 @@ test("a damaged model, template or pool size gets an error that names the cause"
   await expect(chat.send("hi")).rejects.toEqual(failsWith("INVALID_MODEL", /NaN/));
 });
 
-test.runIf(process.platform === "linux")("a pool too large to allocate is OUT_OF_MEMORY", async () => {
-  const script = `require("kvchat").loadEngine(process.argv[1], { poolSize: 4e6, threads: 1 }).catch((error) => console.log(error.code, error.message))`;
-  const path = await randomModel({ shape: { layers: 8, kvHeads: 2 } });
+test.runIf(process.platform === "linux").each([
+  ["one that is asked for is OUT_OF_MEMORY", { poolSize: 4e6 }, /^OUT_OF_MEMORY .*poolSize/],
+  ["the default one shrinks", { parallel: 32 }, /^32768\n/],
+])("where the system refuses a large pool, %s", async (_name, options, expected) => {
+  const script = `require("kvchat").loadEngine(process.argv[1], ${JSON.stringify({ ...options, threads: 1 })})
+    .then(({ contextSize }) => console.log(contextSize), (error) => console.log(error.code, error.message))`;
+  const path = await randomModel({ shape: { layers: 16, kvHeads: 2 } });
   const { stdout } = spawnSync(
     "bash",
     ["-c", 'ulimit -d 4000000; exec "$0" -e "$1" "$2"', process.execPath, script, path],
     { cwd: root },
   );
-  expect(String(stdout)).toMatch(/^OUT_OF_MEMORY .*poolSize/);
+  expect(String(stdout)).toMatch(expected);
 });

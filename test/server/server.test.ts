@@ -225,7 +225,8 @@ test("a full queue is 429, a disconnect frees the place, and a reader that stall
   unread.controller.abort();
 });
 
-test("SIGTERM lets replies finish, then exits", async () => {
+// Windows has no signal that a process can answer.
+test.runIf(process.platform !== "win32")("SIGTERM lets replies finish, then exits", async () => {
   const child = spawn(process.execPath, [
     cli,
     "serve",

@@ -30,7 +30,7 @@ test("a turn writes only itself, as a readable line that only its owner can read
   const added = readFileSync(path, "utf8").slice(before.length);
   expect(added.length).toBeLessThan(700);
   expect(JSON.parse(added).data.messages.map(({ content }) => content)).toEqual(["the last turn", "a reply"]);
-  expect(statSync(path).mode & 0o777).toBe(0o600);
+  if (process.platform !== "win32") expect(statSync(path).mode & 0o777).toBe(0o600);
 });
 
 test("if the store fails, the turn fails, and memory and store agree", async () => {

@@ -74,7 +74,8 @@ void computeStrip(const ggml_tensor* node, int64_t sequence, int64_t head, int f
         store(out + v * kLanes, mul(output[v], splat(1 / sqrtf(size))));
     key = nextKey;
     const int64_t tokensBack = tokens - 1 - token;
-    if (tokensBack < keptStates) storeStrip(state, size, after + tokensBack * size * size * heads * sequences);
+    if (tokensBack < keptStates)
+      storeStrip(state, size, after + tokensBack * size * size * heads * sequences);
   }
 }
 
