@@ -32,6 +32,12 @@ set(BUILD_SHARED_LIBS ON)
 add_subdirectory(vendor/llama.cpp/ggml)
 set(BUILD_SHARED_LIBS OFF)
 
+if(GGML_CUDA AND CMAKE_INSTALL_RPATH_USE_LINK_PATH)
+  # CMake leaves the toolkit's own folder out, as if the system knew it.
+  find_package(CUDAToolkit REQUIRED)
+  set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH "${CUDAToolkit_LIBRARY_DIR}")
+endif()
+
 foreach(library ggml ggml-base)
   # Names of our own, since another addon in the process may bring another version of ggml.
   set_target_properties(${library} PROPERTIES OUTPUT_NAME kvchat-${library})

@@ -1,11 +1,15 @@
 // Compilers on Linux x64 for the other platforms. They come from conda-forge, so this needs micromamba.
-import { existsSync, mkdirSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
-import { packageFile, root, run } from "./shell";
+import { existsSync, mkdirSync, rmSync, writeFileSync } from "node:fs";
+import { isAbsolute, join } from "node:path";
+import { capture, packageFile, root, run } from "./shell";
 import type { Target } from "./targets";
 
 const SYSTEMS: Record<string, string> = { linux: "Linux", darwin: "Darwin", win32: "Windows" };
 const ZIG_SYSTEMS: Record<string, string> = { linux: "linux-musl", darwin: "macos.13.3", win32: "windows-gnu" };
+
+/** Zig's DLLs export their `atexit`, which then clashes with that of the next. This renames it in the import library. */
+const HIDE_ATEXIT =
+  'for arg; do case "$arg" in *--out-implib,*) sed -i s/atexit/atexi_/g "$(echo "$arg" | cut -d, -f3)";; esac; done';
 
 type Settings = Record<string, string>;
 
@@ -31,6 +35,9 @@ function install(name: string, packages: string[]): string {
 function gcc(processor: string): Settings {
   const bin = install(processor, [`gxx_impl_linux-${processor}>=14`, `sysroot_linux-${processor}=2.28`]);
   const tool = (name: string): string => join(bin, `${processor}-conda-linux-gnu-${name}`);
+  // conda-forge's specs would have every binary look for libraries in this folder.
+  const specs = capture(tool("gcc"), ["-print-file-name=specs"]);
+  if (isAbsolute(specs)) rmSync(specs);
   const linking = "-static-libstdc++ -Wl,--exclude-libs,libstdc++.a";
   return {
     CMAKE_C_COMPILER: tool("gcc"),
@@ -44,7 +51,9 @@ function gcc(processor: string): Settings {
 function zig({ os }: Target, processor: string, folder: string): Settings {
   const program = join(install("zig", ["zig=0.15"]), "zig");
   const wrapper = (name: string, flags: string = ""): string => {
-    writeFileSync(join(folder, name), `#!/bin/sh\nexec "${program}" ${name} ${flags} "$@"\n`, { mode: 0o755 });
+    writeFileSync(join(folder, name), `#!/bin/sh -e\n"${program}" ${name} ${flags} "$@"\n${HIDE_ATEXIT}\n`, {
+      mode: 0o755,
+    });
     return join(folder, name);
   };
   const flags = `-target ${processor}-${ZIG_SYSTEMS[os]} -g0`;
@@ -55,7 +64,14 @@ function zig({ os }: Target, processor: string, folder: string): Settings {
     CMAKE_RANLIB: wrapper("ranlib"),
   };
   if (os === "darwin")
-    return { ...tools, GGML_METAL: "OFF", GGML_BLAS: "OFF", GGML_ACCELERATE: "OFF", CMAKE_INSTALL_NAME_TOOL: "true" };
+    return {
+      ...tools,
+      GGML_METAL: "OFF",
+      GGML_BLAS: "OFF",
+      GGML_ACCELERATE: "OFF",
+      CMAKE_INSTALL_NAME_TOOL: "true",
+      CMAKE_MODULE_LINKER_FLAGS: "-shared",
+    };
   if (os !== "win32") return tools;
   const [imports, exports] = [join(folder, "libnode.a"), packageFile("node-api-headers", "def/node_api.def")];
   run(program, ["dlltool", "-m", processor === "x86_64" ? "i386:x86-64" : "arm64", "-d", exports, "-l", imports]);

@@ -12,6 +12,9 @@ import { vendorXGrammar } from "./vendor-xgrammar";
 /** That of Ubuntu 22.04 and Debian 12, as docs/install.md promises. */
 const NEWEST_VERSIONS = { GLIBC_2: 34, "GLIBCXX_3.4": 30 };
 
+/** These CPU variants are for rare processors, which run the next lower variant about as fast. */
+const LEFT_OUT = /ggml-cpu-(cannonlake|cooperlake|piledriver)/;
+
 const { target, args } = readTarget();
 const staging = join(root, ".cache/prebuild", target.name);
 
@@ -26,7 +29,7 @@ compileAddon(root, staging, {
 const [built, out] = [join(staging, "Release"), join(root, target.folder)];
 rmSync(out, { recursive: true, force: true });
 mkdirSync(out, { recursive: true });
-for (const name of readdirSync(built).filter((each) => /\.(node|so|dylib|dll)$/.test(each))) {
+for (const name of readdirSync(built).filter((each) => /\.(node|so|dylib|dll)$/.test(each) && !LEFT_OUT.test(each))) {
   if (target.libc === "glibc") requireOldLibraries(join(built, name));
   // node-gyp-build finds the addon by the tag in its name.
   copyFileSync(join(built, name), join(out, target.libc ? name.replace(/\.node$/, `.${target.libc}.node`) : name));

@@ -1,11 +1,11 @@
 import {
   existsSync,
+  linkSync,
   mkdirSync,
   mkdtempSync,
   readdirSync,
   readFileSync,
   rmSync,
-  linkSync,
   writeFileSync,
 } from "node:fs";
 import { dirname, join } from "node:path";

@@ -36,7 +36,11 @@ test("a snapshot and a log are replaced though a reader has them open for a whil
 });
 
 test.each([
-  ["does not load", JSON.parse(readFileSync(join(root, "package.json"), "utf8")).version, /cuda: It does not load \(.+\)\. It needs NVIDIA/],
+  [
+    "does not load",
+    JSON.parse(readFileSync(join(root, "package.json"), "utf8")).version,
+    /cuda: It does not load \(.+\)\. It needs NVIDIA/,
+  ],
   ["is of another version", "0.0.1", /cuda: kvchat-cuda-\S+ is of another version/],
 ])("doctor says so when a GPU package %s", async (_name, version, reason) => {
   const modules = temporaryFolder();

@@ -121,7 +121,7 @@ jobs:
         run: apk add bash curl git tar
         shell: sh
       - if: matrix.gpu == 'vulkan' && runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install -y mesa-vulkan-drivers && echo GGML_VK_VISIBLE_DEVICES=0 >> "$GITHUB_ENV"
+        run: sudo apt-get update && sudo apt-get install -y mesa-vulkan-drivers && printf 'GGML_VK_VISIBLE_DEVICES=0\nGGML_VK_DISABLE_COOPMAT=1\n' >> "$GITHUB_ENV"
       - uses: actions/checkout@v4
       - if: ${{ !matrix.image }}
         uses: actions/setup-node@v4

@@ -160,3 +160,15 @@ test.each([
   expect(again).toEqual(first);
   expect(maxDifference(first, other)).toBeGreaterThan(0.1);
 });
+
+test("a sequence whose cells lie between others' is saved and restored without touching theirs", async () => {
+  const { context } = await tinyContext();
+  for (let step = 0; step < 40; step++)
+    await context.decode([0, 1, 2].map((sequence) => ({ sequence, tokens: Int32Array.of(5 + step + sequence) })));
+  const saveAll = async () => [await context.save(0), await context.save(1), await context.save(2)];
+  const before = await saveAll();
+  await context.restore(1, before[0]);
+  expect(await context.save(1)).not.toEqual(before[1]);
+  await context.restore(1, before[1]);
+  expect(await saveAll()).toEqual(before);
+});
