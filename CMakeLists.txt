@@ -45,7 +45,13 @@ target_link_libraries(kvchat PRIVATE llama llama-common mtmd vendor::stb xgramma
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Node unloads an addon when the last worker that used it ends, while ggml's handlers stay installed.
-  target_link_options(kvchat PRIVATE "LINKER:-z,nodelete" "LINKER:--exclude-libs,ALL")
+  target_link_options(kvchat PRIVATE "LINKER:-z,nodelete")
+  # Another addon in the process may bring another llama.cpp. Zig's linker lacks this option.
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX "LINKER:--exclude-libs,ALL" KVCHAT_CAN_HIDE_LIBRARIES)
+  if(KVCHAT_CAN_HIDE_LIBRARIES)
+    target_link_options(kvchat PRIVATE "LINKER:--exclude-libs,ALL")
+  endif()
 elseif(APPLE)
   target_link_options(kvchat PRIVATE "SHELL:-undefined dynamic_lookup")
 endif()

@@ -35,7 +35,7 @@ export class Intake {
     // The data is only lent. Past `end` it is another chat's text, which must not stay under this one's claim.
     const isWhole = end === start + tokens.length;
     const own = isWhole ? new Uint8Array(data) : await cache.join([{ data, from: 0, to: positionAt(prompt, end) }]);
-    if (cache.addPath(prompt, held).length === held) cache.ram.addSegment(prompt, end, own);
+    if (cache.keeper.addPath(prompt, held).length === held) cache.ram.addSegment(prompt, end, own);
   }
 
   async #extendLive(data: Uint8Array, start: number, end: number): Promise<boolean> {
@@ -54,7 +54,7 @@ export class Intake {
     const { cache, prompt } = this;
     return cache.ram.overBudgetDuring(async () => {
       if (cache.memory.isDivisible && cache.heldLength(prompt) < checkpoint.length) return;
-      cache.addPath(prompt, checkpoint.length);
+      cache.keeper.addPath(prompt, checkpoint.length);
       cache.ram.addCheckpoint(prompt, checkpoint);
       if (cache.ram.bytes > cache.ram.budget) await cache.makeLive(prompt);
     });

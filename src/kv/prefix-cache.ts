@@ -5,6 +5,7 @@ import type { Context } from "../llama/context";
 import { type Prompt, reusableLength, type Scoped, shareableLength } from "../prompt/prompt";
 import { cellsOf, positionAt } from "../prompt/spans";
 import { Cells, type Excerpt, type Sequence, SPARE_SEQUENCES } from "./cells";
+import { Keeper } from "./keeper";
 import { MAX_SEGMENT_TOKENS, type Memory } from "./memory";
 import { type LiveMatch, type Plan, planReuse, planShift, type Shift } from "./plan";
 import { RamTier, reachOf, type StoredPath, stretchesOf } from "./ram-tier";
@@ -15,6 +16,7 @@ const NOTHING: Scoped = { tokens: new Int32Array(0), media: [], headLength: 0, s
 
 export type Lease = { sequence: Sequence; tier: "live" | "memory" | "none" };
 
+type Holder = { sequence?: Sequence; length: number };
 type Match = Plan & { stored: StoredPath };
 
 /**
@@ -27,6 +29,7 @@ type Match = Plan & { stored: StoredPath };
 export class PrefixCache {
   readonly ram: RamTier;
   readonly cells: Cells;
+  readonly keeper: Keeper;
   readonly #sequences: Sequence[];
   #clock = 0;
 
@@ -37,6 +40,7 @@ export class PrefixCache {
   ) {
     this.ram = new RamTier(memoryBytes);
     this.cells = new Cells(context, memory);
+    this.keeper = new Keeper(this.ram, this.cells, memory);
     this.#sequences = Array.from({ length: context.info.sequences - SPARE_SEQUENCES }, (_, id) => {
       return { id, contents: NOTHING, length: 0, settled: 0, awaitsCheckpoint: false, borrowed: false, lastUsed: 0 };
     });
@@ -66,12 +70,12 @@ export class PrefixCache {
   }
 
   /** The sequence that has the cells of most of the tokens. */
-  longestLive(wanted: Scoped): { sequence?: Sequence; length: number } {
+  longestLive(wanted: Scoped): Holder {
     const all = this.#valid.map((sequence) => ({
       sequence,
       length: shareableLength(sequence.contents, sequence.length, wanted),
     }));
-    return all.reduce<ReturnType<typeof this.longestLive>>((a, b) => (b.length > a.length ? b : a), { length: 0 });
+    return all.reduce<Holder>((a, b) => (b.length > a.length ? b : a), { length: 0 });
   }
 
   /** Undefined when every sequence is borrowed, or those that are leave too little room. */
@@ -99,12 +103,7 @@ export class PrefixCache {
     if (spare === undefined) return undefined;
     const { sequence: source, length: liveLength } = this.longestLive(wanted);
     const length = this.heldLength(wanted);
-    const match = {
-      source: liveLength > 0 ? source : undefined,
-      liveLength,
-      length,
-      stored: this.ram.find(wanted, length),
-    };
+    const match = { source, liveLength, length, stored: this.ram.find(wanted, length) };
     const sequence = await this.#take(wanted, match, spare, true);
     await this.#holding(sequence, () => this.#load(sequence, match));
     return sequence;
@@ -120,48 +119,11 @@ export class PrefixCache {
     sequence.lastUsed = ++this.#clock;
   }
 
-  /** Copies to the RAM tier what it lacks of the sequence, as far as its budget goes. */
-  async store(sequence: Sequence): Promise<void> {
-    const path = await this.checkpoint(sequence);
-    for (const { segment, end } of stretchesOf(path)) {
-      if (!this.ram.has(segment)) return;
-      if (segment.filled >= end) continue;
-      const data = await this.cells.saveSegment(sequence, segment.start, end).catch(ifUnsaved);
-      if (data === undefined) return;
-      this.ram.fill(segment, end, data);
-    }
-  }
-
-  /** Gives the RAM tier the sequence's tokens and, if the model needs one, its checkpoint. The cells stay where they are. */
-  async checkpoint(sequence: Sequence, contents: Scoped = sequence.contents): Promise<StoredPath> {
-    const { length, awaitsCheckpoint } = sequence;
-    const path = this.addPath(contents, isVoid(contents.claim) ? 0 : length);
-    const isMissing = path.length === length && length > (path.checkpoint?.length ?? 0);
-    if (this.memory.needsCheckpoints && isMissing && !awaitsCheckpoint) {
-      const checkpoint = await this.cells.saveCheckpoint(sequence).catch(ifUnsaved);
-      if (checkpoint) this.ram.addCheckpoint(contents, checkpoint);
-    }
-    return path;
-  }
-
   /** Takes a checkpoint of each sequence that holds nothing but the start of this prompt. */
   async checkpointLive(wanted: Scoped): Promise<void> {
     for (const sequence of this.#valid)
       if (shareableLength(sequence.contents, sequence.length, wanted) === sequence.length)
-        await this.checkpoint(sequence, wanted);
-  }
-
-  /** Makes sure that the RAM tier has segments for the first `length` tokens, if only ones without data. */
-  addPath(prompt: Scoped, length: number): StoredPath {
-    const before = this.ram.find(prompt, length);
-    this.ram.touch(before);
-    // Where a checkpoint holds everything, an empty segment is complete.
-    const data = this.memory.isDivisible ? undefined : new Uint8Array();
-    for (let end = before.length; end < length; ) {
-      end = Math.min(length, this.cells.segmentEnd(prompt, end));
-      if (!this.ram.addSegment(prompt, end, data)) break;
-    }
-    return this.ram.find(prompt, length);
+        await this.keeper.checkpoint(sequence, wanted);
   }
 
   /** See `Cells.joinSegments`. */
@@ -185,7 +147,7 @@ export class PrefixCache {
   }
 
   async evict(sequence: Sequence): Promise<void> {
-    await this.store(sequence);
+    await this.keeper.store(sequence);
     this.cells.cut(sequence, 0);
   }
 
@@ -251,7 +213,7 @@ export class PrefixCache {
       source.length - liveLength <= DISPOSABLE_TAIL &&
       !this.#isAnothers(source, wanted);
     const sequence = losesNothing ? source : spare;
-    if (!losesNothing) await this.store(sequence);
+    if (!losesNothing) await this.keeper.store(sequence);
     if (sequence !== source) {
       this.cells.cut(sequence, 0);
       if (source) this.cells.share(source, sequence, liveLength);
@@ -338,9 +300,4 @@ export class PrefixCache {
 /** Empty ones come before all others. */
 function leastRecentFirst(sequences: readonly Sequence[]): Sequence[] {
   return sequences.toSorted((a, b) => (a.length && a.lastUsed) - (b.length && b.lastUsed));
-}
-
-/** There was no memory for the copy, or a shift is yet to be applied. The tokens are evaluated again when needed. */
-function ifUnsaved(): undefined {
-  return undefined;
 }

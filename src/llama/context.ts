@@ -1,6 +1,6 @@
 import type { ContextHandle, ContextInfo, Layers } from "../../binding/addon";
 import { addon } from "../../binding/load";
-import { expectArray, is, type Options, optional, readOptions } from "../core/checks";
+import { expectArray, expectFunction, expectOneOf, is, type Options, optional, readOptions } from "../core/checks";
 import { KvchatError } from "../core/errors";
 import type { Allocate } from "../core/saved-kv";
 import { expectFixedBytes, expectTokens, handleOf } from "./arguments";
@@ -151,7 +151,8 @@ export class Context implements AsyncDisposable {
     layers: Layers,
     allocate: Allocate = (bytes) => new Uint8Array(bytes),
   ): Promise<Uint8Array> {
-    const state = allocate(addon().sequenceStateSize(this.handle, sequence, layers));
+    expectOneOf(layers, "layers", ["all", "partial", "unwindowed"]);
+    const state = expectFunction(allocate, "allocate")(addon().sequenceStateSize(this.handle, sequence, layers));
     await addon().sequenceSave(this.handle, sequence, layers, state);
     return state;
   }

@@ -21,17 +21,17 @@ export class Checkpointer {
     const due = (): RunningJob[] => jobs.filter((running) => this.#stopsOf(running).includes(running.sequence.length));
     const before = due();
     const later = cache.memory.isDivisible ? before.pop() : undefined;
-    for (const { sequence } of before) await cache.checkpoint(sequence);
+    for (const { sequence } of before) await cache.keeper.checkpoint(sequence);
     const held = later && cache.cells.hold(later.sequence);
     try {
       if (!(await step())) return false;
-      if (held) await cache.checkpoint(held);
+      if (held) await cache.keeper.checkpoint(held);
     } finally {
       if (held) cache.cells.clearSpares();
     }
     // These have no next step of this kind, or cannot be held.
     for (const { job, sequence, nextMedia } of due())
-      if (job.ended || nextMedia || !cache.memory.isDivisible) await cache.checkpoint(sequence);
+      if (job.ended || nextMedia || !cache.memory.isDivisible) await cache.keeper.checkpoint(sequence);
     return true;
   }
 
