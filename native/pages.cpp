@@ -7,6 +7,9 @@
 #else
 #include <sys/mman.h>
 #endif
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 namespace kvchat::pages {
 
@@ -44,6 +47,12 @@ void reset(char* start, size_t size) {
 }
 
 #endif
+
+void trimHeap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
 
 void preferHuge([[maybe_unused]] char* start, [[maybe_unused]] size_t size) {
 #ifdef MADV_HUGEPAGE

@@ -13,6 +13,8 @@ char* reserve(size_t size);
 void unreserve(char* start, size_t size);
 // Gives the room back, and leaves the memory zeroed.
 void reset(char* start, size_t size);
+// Gives back the gaps in the C heap, where glibc keeps the memory of freed buffers.
+void trimHeap();
 // Huge pages are quicker to fill and to read, but the first write to one takes all of its room.
 void preferHuge(char* start, size_t size);
 

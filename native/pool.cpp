@@ -98,6 +98,7 @@ Napi::Value trim(const Call& call) {
   const auto context = occupy(unwrapIdle<Context>(call[0]));
   return context->lane.run(call.Env(), {[context] {
                              if (context->memory()) context->pool.trim(context->memory());
+                             pages::trimHeap();
                              return 0;
                            }});
 }

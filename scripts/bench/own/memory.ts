@@ -6,8 +6,10 @@ import { seeded, words } from "../../../test/support/random";
 import { randomModel } from "../../../test/support/random-model";
 import type { Plan } from "../compare";
 import { repeated, rounded, table, withSpread } from "../statistics";
-import { observeProcess, scratchFolder } from "./probes";
+import { observeProcess, scratchFolder, settledMemory } from "./probes";
 
+/** Long enough for the engine to give back what it has freed. */
+const QUIET_MS = 3000;
 const SHORT = { maxTokens: 8 };
 
 /** The peak memory of whole processes with default options, beyond the model's file and the chat's KV state. */
@@ -64,25 +66,30 @@ export async function plateau({ threads }: Plan): Promise<string> {
   const below = (limit: number): number => Math.floor(random() * limit);
   const start = (): Promise<Conversation> => Conversation.create(engine, { store, system: words(400, below(1e6)) });
   const chats = await repeated(40, start);
-  const row = (name: string): string[] => {
+  const row = async (name: string): Promise<string[]> => {
+    const busy = process.memoryUsage.rss();
+    await settledMemory();
+    await setTimeout(QUIET_MS);
     const { bytes, blobs } = engine.stats();
     const resident = process.memoryUsage.rss();
-    const all = [resident, bytes.live, bytes.memory, resident - bytes.live - bytes.memory, blobs!.writtenBytes];
+    const all = [busy, resident, bytes.live, bytes.memory, resident - bytes.live - bytes.memory, blobs!.writtenBytes];
     return [name, ...all.map((each) => rounded(each / 1e6))];
   };
   const rows = await repeated(6, async (stage) => {
-    await repeated(100, async () => {
+    await repeated(50, async () => {
       const slot = below(chats.length);
       if (below(8) === 0) chats[slot] = await start();
       await chats[slot]!.send(words(20 + below(80), below(1e6)), SHORT);
     });
     await engine.idle();
-    return row(String(100 * (stage + 1)));
+    return row(String(50 * (stage + 1)));
   });
   for (const { id } of (await store.list({ limit: 1000 })).conversations)
     await Conversation.delete(engine, { store, id });
-  await setTimeout(3000);
-  rows.push(row("All deleted"));
+  rows.push(await row("All deleted"));
   await engine.dispose();
-  return table(["Turns", "Resident, MB", "Live cells", "RAM tier", "All else", "Written to disk"], rows);
+  return table(
+    ["Turns", "Resident, MB", "After a pause", "Live cells", "RAM tier", "All else", "Written to disk"],
+    rows,
+  );
 }
